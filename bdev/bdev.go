@@ -1,0 +1,114 @@
+// Package bdev is the block device interface, and the devices that need no network.
+//
+// Devices stack: each does its part of a [Request] and passes it down. A
+// [Device] belongs to the control plane, and has one [Channel] on each poller
+// that uses it. A request stays on one poller from Submit to Done.
+package bdev
+
+import (
+	"context"
+	"errors"
+
+	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/nvme"
+)
+
+// MaxTransferBytes is the longest read or write. Every device takes it, and splits it if it must.
+const MaxTransferBytes = 128 << 10
+
+// Device is a block device.
+type Device interface {
+	// Info describes the device as it is now. Any goroutine may call it, and it does not block.
+	Info() Info
+	// Open returns a channel for p, and is called on p. It does not block: I/O waits instead.
+	Open(p *poller.Poller) Channel
+	// Close releases the device and those below it, after its channels are
+	// closed. It waits until no write can still land. If ctx ends first, it
+	// returns that error and may be called again. No poller may call it.
+	Close(ctx context.Context) error
+}
+
+// Info describes a device. BlockBytes never changes.
+type Info struct {
+	BlockBytes int // 512 to 4096, a power of two
+	Blocks     uint64
+
+	ReadOnly    bool
+	WriteCache  bool // a completed write may be lost until it is flushed
+	WriteZeroes bool // the device takes OpWriteZeroes
+	Deallocate  bool // the device takes OpDeallocate
+
+	CriticalWarning   uint8  // as in the SMART log
+	TemperatureKelvin uint16 // zero if unknown
+}
+
+// Channel is a device's end on one poller. Only that poller calls it.
+type Channel interface {
+	// Submit starts r, which lies within the device. A device that lacks
+	// resources keeps r waiting. r.Done is called once, perhaps before Submit returns.
+	Submit(r *Request)
+	// Cancel ends a submitted request without waiting for the network. It is
+	// still completed once, perhaps before Cancel returns, and with
+	// nvme.AbortRequested unless it had run its course. After Cancel the device
+	// finishes no more of r.Data, and a cancelled write cannot land after a
+	// later request for the same blocks.
+	Cancel(r *Request)
+	// Close releases a channel that holds no request.
+	Close()
+}
+
+// Op is what a request does.
+type Op uint8
+
+// The operations. Only OpRead and OpWrite have data, and OpFlush has no range.
+const (
+	OpRead Op = iota
+	OpWrite
+	OpFlush
+	OpWriteZeroes
+	OpDeallocate
+)
+
+// Modifies reports whether the operation changes blocks.
+func (op Op) Modifies() bool { return op != OpRead && op != OpFlush }
+
+// Request is one block I/O. Its submitter owns the memory and may reuse it from Done on.
+type Request struct {
+	Op Op
+	// FUA asks for a write to be durable when it completes.
+	FUA bool
+	// Replayed marks a request that a dead predecessor may have sent already.
+	// A device that could still be overtaken by that copy waits it out first.
+	Replayed bool
+	Blocks   uint32
+	LBA      uint64
+
+	// Data holds the steps of the layers above. Each layer appends its own,
+	// and the lowest binds a buffer and finishes it.
+	Data accel.Sequence
+	// Done receives the outcome. Bind it once, not for each I/O.
+	Done func(nvme.Status)
+
+	// Holder is for the lowest device, to find its own state from Cancel.
+	Holder any
+
+	queue      *Queue
+	next, prev *Request
+}
+
+// StatusOf returns the status for the outcome of an accel sequence.
+func StatusOf(err error) nvme.Status {
+	switch {
+	case err == nil:
+		return nvme.Success
+	case errors.Is(err, accel.ErrAborted):
+		return nvme.AbortRequested
+	case errors.Is(err, accel.ErrDigest):
+		return nvme.TransientTransportError
+	case errors.Is(err, accel.ErrUnmapped), errors.Is(err, accel.ErrFault):
+		return nvme.DataTransferError
+	default:
+		return nvme.InternalError
+	}
+}
