@@ -1,0 +1,147 @@
+// Package linkwatch ties paths to the local network: it binds sockets to an
+// interface or address, reports at once when the kernel loses or regains the
+// way to a target, and sets up a storage port. Only the last needs privileges.
+//
+// It knows the local links, addresses and routes, and sends nothing. A failure
+// further away shows only as silence on the connection.
+package linkwatch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"syscall"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// ErrDown is wrapped by every error that says why a target cannot be reached.
+var ErrDown = errors.New("no way to the target")
+
+// Binding is the local end of a path. Its zero value leaves all to the routing table.
+type Binding struct {
+	Interface string
+	Source    netip.Addr
+}
+
+// DialContext connects from the binding. It has net.Dialer's signature.
+func (b Binding) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	var d net.Dialer
+	if b.Source.IsValid() {
+		d.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(b.Source, 0))
+	}
+	if b.Interface != "" {
+		d.Control = b.bindToInterface
+	}
+	return d.DialContext(ctx, network, address)
+}
+
+func (b Binding) bindToInterface(_, _ string, socket syscall.RawConn) error {
+	var bindErr error
+	if err := socket.Control(func(fd uintptr) { bindErr = unix.BindToDevice(int(fd), b.Interface) }); err != nil {
+		return err
+	}
+	if bindErr != nil {
+		return fmt.Errorf("bind to interface %s: %w", b.Interface, bindErr)
+	}
+	return nil
+}
+
+// Reach returns an error that wraps ErrDown if the kernel has no working way
+// from the binding to target. It returns nil when the kernel cannot be asked:
+// doubt must not close a working connection.
+func (b Binding) Reach(target netip.Addr) error {
+	target = target.Unmap()
+	var query netlink.RouteGetOptions
+	if name := b.outgoing(target); name != "" {
+		link, err := netlink.LinkByName(name)
+		if errors.As(err, new(netlink.LinkNotFoundError)) {
+			return down("there is no interface %s", name)
+		} else if err != nil {
+			return nil
+		}
+		if err := carrier(link); err != nil {
+			return err
+		}
+		query.OifIndex = link.Attrs().Index
+	}
+	if b.Source.IsValid() && !b.Source.IsUnspecified() {
+		query.SrcAddr = b.Source.Unmap().AsSlice()
+		if err := checkSource(query.SrcAddr); err != nil {
+			return err
+		}
+	}
+	return checkRoute(target, &query)
+}
+
+// outgoing names the interface that traffic must leave by, if any.
+func (b Binding) outgoing(target netip.Addr) string {
+	if b.Interface != "" {
+		return b.Interface
+	}
+	if zone := target.Zone(); zone != "" && (zone[0] < '0' || zone[0] > '9') {
+		return zone
+	}
+	return ""
+}
+
+// checkSource looks at the link that holds the source address. When that link
+// dies, a default route may still lead out, but no reply can come back.
+func checkSource(source net.IP) error {
+	if source.IsLoopback() {
+		return nil
+	}
+	addrs, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	if err != nil {
+		return nil
+	}
+	verdict := down("no interface has the source address %s", source)
+	for _, addr := range addrs {
+		if !addr.IP.Equal(source) {
+			continue
+		}
+		if addr.Flags&unix.IFA_F_TENTATIVE != 0 {
+			verdict = down("the source address %s is not ready", source)
+		} else if verdict = carrierOf(addr.LinkIndex); verdict == nil {
+			break
+		}
+	}
+	return verdict
+}
+
+func checkRoute(target netip.Addr, query *netlink.RouteGetOptions) error {
+	routes, err := netlink.RouteGetWithOptions(target.AsSlice(), query)
+	if errors.Is(err, unix.ENETUNREACH) || errors.Is(err, unix.EHOSTUNREACH) {
+		return down("there is no route to %s", target)
+	}
+	if err != nil || len(routes) == 0 {
+		return nil
+	}
+	// A route outlives its link's carrier.
+	return carrierOf(routes[0].LinkIndex)
+}
+
+func carrierOf(index int) error {
+	link, err := netlink.LinkByIndex(index)
+	if err != nil {
+		return nil // if it has just gone, an event follows
+	}
+	return carrier(link)
+}
+
+func carrier(link netlink.Link) error {
+	switch attrs := link.Attrs(); {
+	case attrs.RawFlags&unix.IFF_UP == 0:
+		return down("interface %s is down", attrs.Name)
+	case attrs.RawFlags&unix.IFF_LOWER_UP == 0:
+		return down("interface %s has no carrier", attrs.Name)
+	}
+	return nil
+}
+
+func down(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", ErrDown, fmt.Sprintf(format, args...))
+}
