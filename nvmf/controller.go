@@ -1,0 +1,214 @@
+package nvmf
+
+import (
+	"cmp"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/nvme"
+)
+
+// ControllerConfig describes a controller. The zero value is a PCIe controller that takes only PRPs.
+type ControllerConfig struct {
+	ID        uint16 // CNTLID
+	MaxQueues int    // I/O queue pairs, all granted whatever the host asks for; default and limit: MaxQueues
+
+	// Identify reports these for the transport.
+	VendorID          uint16
+	SubsystemVendorID uint16
+	SGLS              uint32
+	ShadowDoorbells   bool
+
+	// Fabrics is nil for PCIe.
+	Fabrics *FabricsConfig
+	// State is where the controller keeps its state: zero, or a predecessor's
+	// that passed Validate. Add the namespaces before adopting one. Default: the heap.
+	State *ControllerState
+}
+
+// FabricsConfig describes a controller that a host reaches over a network. Its functions run on the home poller.
+type FabricsConfig struct {
+	QueueEntries   int
+	InCapsuleBytes int
+	// KeepAlive is how long the host may send no Keep Alive before Expired is called. Zero is for ever.
+	KeepAlive time.Duration
+	Expired   func()
+	// DiscoveryLog returns the whole log, if the subsystem is nvme.DiscoveryNQN.
+	DiscoveryLog func() []byte
+}
+
+// Controller is one host's view of a subsystem. Only its home poller may use it, except where a method says otherwise.
+type Controller struct {
+	subsystem *Subsystem
+	home      *poller.Poller
+	config    ControllerConfig
+	state     *ControllerState
+
+	admin     Queue
+	parked    []*Request // Asynchronous Event Requests
+	shutdown  *shutdown
+	closed    bool
+	keepAlive *poller.Timer
+	timeout   time.Duration // of keepAlive
+
+	writeThrough atomic.Bool // every write must be durable when it completes
+	openQueues   atomic.Int32
+	busyUntil    atomic.Int64 // the busy time is counted up to here
+	errorMu      sync.Mutex
+}
+
+// NewController adds a controller. Call it on home, or before home knows of it unless it has a keep-alive timeout.
+func (s *Subsystem) NewController(home *poller.Poller, config ControllerConfig) *Controller {
+	config.MaxQueues = min(cmp.Or(config.MaxQueues, MaxQueues), MaxQueues)
+	c := &Controller{subsystem: s, home: home, config: config, state: config.State}
+	if c.state == nil {
+		c.state = new(ControllerState)
+	}
+	c.admin = Queue{controller: c, group: s.groupOn(home)}
+	if config.Fabrics != nil {
+		c.keepAlive = home.NewTimer(config.Fabrics.Expired)
+		c.setKeepAlive(config.Fabrics.KeepAlive)
+	}
+
+	// With the lock held, a change is either seen here or announced afterwards.
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c.state.version == 0 {
+		c.state.createdUnix = time.Now().Unix()
+		c.forgetHost()
+		c.state.version = stateVersion
+	}
+	c.applyCachePolicy()
+	c.noticeChanges(0)
+	s.controllers[c] = struct{}{}
+	return c
+}
+
+// Reset is the controller's part of any reset. It cancels parked Asynchronous
+// Event Requests, whose completions the transport drops, and restores the features' defaults.
+func (c *Controller) Reset() {
+	c.cancelOwnRequests()
+	state := c.state
+	if state.used != 0 {
+		state.resets++
+		if state.stopped == 0 {
+			state.unsafeShutdowns++
+		}
+	}
+	state.used, state.stopped = 0, 0
+	c.forgetHost()
+}
+
+func (c *Controller) forgetHost() {
+	c.state.features = defaultFeatures()
+	c.applyCachePolicy()
+	c.noticeChanges(0)
+	c.state.events.clear()
+}
+
+func (c *Controller) cancelOwnRequests() {
+	for len(c.parked) > 0 {
+		c.parked[0].Cancel()
+	}
+	if s := c.shutdown; s != nil {
+		c.shutdown = nil
+		s.request.Cancel()
+	}
+}
+
+// Shutdown flushes every namespace and calls done, perhaps before it returns.
+// A Reset, Close or second Shutdown that comes first calls it off.
+func (c *Controller) Shutdown(done func(nvme.Status)) {
+	s := &shutdown{controller: c, done: done}
+	earlier := c.shutdown
+	c.shutdown = s
+	if earlier != nil {
+		earlier.request.Cancel()
+	}
+	s.request.Transport = s
+	s.request.Command = nvme.Command{Opcode: nvme.OpFlush, NSID: nvme.AllNamespaces, CID: noCommand}
+	s.request.begin(&c.admin)
+	s.request.flushAll()
+}
+
+// shutdown is the transport of the flush that Shutdown makes.
+type shutdown struct {
+	controller *Controller
+	request    Request
+	done       func(nvme.Status)
+}
+
+func (*shutdown) Map(*Request, int, bool) nvme.Status { return nvme.InternalError }
+
+func (s *shutdown) Complete(r *Request) {
+	c := s.controller
+	if c.shutdown != s {
+		return
+	}
+	c.shutdown = nil
+	if r.Status == nvme.Success {
+		c.state.stopped = 1
+		c.state.cache = cacheUnclaimed // The next driver will ask again.
+	}
+	s.done(r.Status)
+}
+
+// Close cancels parked Asynchronous Event Requests, and leaves the state as it
+// is. Once its transport's requests are complete too, nothing touches that memory.
+func (c *Controller) Close() {
+	c.closed = true
+	c.cancelOwnRequests()
+	if c.keepAlive != nil {
+		c.keepAlive.Stop()
+	}
+	c.subsystem.mu.Lock()
+	defer c.subsystem.mu.Unlock()
+	delete(c.subsystem.controllers, c)
+}
+
+func (c *Controller) setKeepAlive(timeout time.Duration) {
+	c.timeout = (timeout + keepAliveUnit - 1).Truncate(keepAliveUnit)
+	if c.timeout == 0 {
+		c.keepAlive.Stop()
+	} else {
+		c.keepAlive.Reset(c.timeout)
+	}
+}
+
+// hasWriteCache mirrors the devices, and then keeps to its answer: a host asks
+// only once. With no namespace yet it says yes, which is safe for any to come.
+func (c *Controller) hasWriteCache() bool {
+	if c.state.cache == cacheUnclaimed {
+		namespaces := c.subsystem.active()
+		claim := cacheAbsent
+		if len(namespaces) == 0 {
+			claim = cachePresent
+		}
+		for _, ns := range namespaces {
+			if ns.refresh().WriteCache {
+				claim = cachePresent
+			}
+		}
+		c.state.cache = claim
+		c.applyCachePolicy()
+	}
+	return c.state.cache == cachePresent
+}
+
+// applyCachePolicy writes through for a host that has no reason to flush.
+func (c *Controller) applyCachePolicy() {
+	c.writeThrough.Store(c.state.cache == cacheAbsent || c.state.features.writeCache == 0)
+}
+
+// markBusy counts the milliseconds of a command that no other has counted, and returns when the last ends.
+func (c *Controller) markBusy(started, now time.Duration) time.Duration {
+	until := now.Truncate(time.Millisecond) + time.Millisecond
+	counted := time.Duration(c.busyUntil.Load())
+	if counted < until && c.busyUntil.CompareAndSwap(int64(counted), int64(until)) {
+		from := max(counted, started.Truncate(time.Millisecond))
+		c.state.busyMilliseconds.Add(uint64((until - from).Milliseconds()))
+	}
+	return until
+}

@@ -1,0 +1,14 @@
+// Package nvmf is what each NVMe 1.4 command means, for any transport.
+//
+// A [Subsystem] holds namespaces, and belongs to the control plane. A
+// [Controller] is one host's view of it, and belongs to its home poller, where
+// admin commands run. A [Queue] runs I/O commands, on any poller. A transport
+// owns each [Request], reuses it, and gets it back once for each submission.
+//
+// Transports keep what only they can do: registers, creating and deleting
+// queues, shadow doorbells, and finding the victim of an Abort.
+//
+// A subsystem opens a namespace's device on a poller at the first command
+// there. That channel outlives queues and resets: it is closed when the
+// namespace is removed.
+package nvmf

@@ -1,0 +1,162 @@
+package nvmf
+
+import (
+	"slices"
+
+	"github.com/npid-project/npid/nvme"
+)
+
+// maxParked is how many Asynchronous Event Requests may wait. Windows posts four.
+const maxParked = 8
+
+// Events of the error type, for ReportError (NVMe 1.4, figure 146).
+const (
+	EventInvalidDoorbell      = nvme.AsyncEvent(nvme.LogError)<<16 | 0x00<<8
+	EventInvalidDoorbellValue = nvme.AsyncEvent(nvme.LogError)<<16 | 0x01<<8
+)
+
+// Events of the health type.
+const (
+	eventReliability = nvme.AsyncEvent(nvme.LogSMART)<<16 | 0x00<<8 | 1
+	eventTemperature = nvme.AsyncEvent(nvme.LogSMART)<<16 | 0x01<<8 | 1
+	eventSpare       = nvme.AsyncEvent(nvme.LogSMART)<<16 | 0x02<<8 | 1
+)
+
+// Bits of the critical warning.
+const (
+	warningSpare       = 1 << 0
+	warningTemperature = 1 << 1
+)
+
+// eventLogs are the logs that have events. Each has one place in events.
+var eventLogs = [...]uint8{nvme.LogError, nvme.LogSMART, nvme.LogChangedNamespaces, nvme.LogDiscovery}
+
+// events is what the host has yet to hear. It is part of ControllerState.
+type events struct {
+	pending  [len(eventLogs)]nvme.AsyncEvent
+	masked   [len(eventLogs)]uint8 // reported, and the host has not read the log since
+	warnings uint8                 // the enabled critical warnings when last looked at
+	_        [3]uint8
+	changed  namespaceSet // the Changed Namespace List
+	seen     [MaxNamespaces]namespaceView
+}
+
+// namespaceView is what a host can know of a namespace. It is zero for an inactive one.
+type namespaceView struct {
+	id       [16]byte
+	blocks   uint64
+	readOnly uint64
+}
+
+func (e *events) clear() {
+	clear(e.pending[:])
+	clear(e.masked[:])
+	e.warnings, e.changed = 0, 0
+}
+
+// acknowledge clears and unmasks the events of a log that the host has read.
+func (e *events) acknowledge(page uint8) {
+	if at := slices.Index(eventLogs[:], page); at >= 0 {
+		e.pending[at], e.masked[at] = 0, 0
+	}
+}
+
+// notices are the optional events that the controller can send.
+func (c *Controller) notices() uint32 {
+	if c.subsystem.isDiscovery() {
+		return nvme.NoticeDiscoveryChanged
+	}
+	return nvme.NoticeNamespaceChanged
+}
+
+func (c *Controller) park(r *Request) {
+	if len(c.parked) == maxParked {
+		r.finish(nvme.AsyncEventLimitExceeded | nvme.DoNotRetry)
+		return
+	}
+	r.phase = phaseEvent
+	c.parked = append(c.parked, r)
+	c.deliverEvents()
+}
+
+func (c *Controller) unpark(r *Request) {
+	c.parked = slices.DeleteFunc(c.parked, func(parked *Request) bool { return parked == r })
+}
+
+func (c *Controller) raise(event nvme.AsyncEvent) {
+	c.state.events.pending[slices.Index(eventLogs[:], event.LogPage())] = event
+	c.deliverEvents()
+}
+
+func (c *Controller) deliverEvents() {
+	e := &c.state.events
+	for at := range e.pending {
+		if len(c.parked) == 0 {
+			return
+		}
+		if e.pending[at] != 0 && e.masked[at] == 0 {
+			r := c.parked[0]
+			c.unpark(r)
+			r.Result = uint64(e.pending[at])
+			e.masked[at] = 1
+			r.finish(nvme.Success)
+		}
+	}
+}
+
+// ReportError logs an error that belongs to no command, and sends its event.
+func (c *Controller) ReportError(event nvme.AsyncEvent) {
+	c.logEntry(nvme.ErrorEntry{SQID: noCommand, CID: noCommand}, nvme.InvalidField)
+	c.raise(event)
+}
+
+// DiscoveryChanged tells the host of a discovery controller to read the log again.
+func (c *Controller) DiscoveryChanged() {
+	if c.state.features.eventConfig&nvme.NoticeDiscoveryChanged != 0 {
+		c.raise(nvme.EventDiscoveryChanged)
+	}
+}
+
+// noticeChanges compares the namespaces with what the host last heard, and raises the events that are due.
+func (c *Controller) noticeChanges(changed namespaceSet) {
+	if c.closed {
+		return
+	}
+	e := &c.state.events
+	for i := range e.seen {
+		if view := c.subsystem.namespaces[i].Load().view(); view != e.seen[i] {
+			e.seen[i] = view
+			changed |= 1 << i
+		}
+	}
+	e.changed |= changed
+	enabled := c.state.features.eventConfig
+	if changed != 0 && enabled&nvme.NoticeNamespaceChanged != 0 {
+		c.raise(nvme.EventNamespaceChanged)
+	}
+
+	warnings, _ := c.health()
+	warnings &= uint8(enabled)
+	risen := warnings &^ e.warnings
+	e.warnings = warnings
+	switch {
+	case risen&warningTemperature != 0:
+		c.raise(eventTemperature)
+	case risen&warningSpare != 0:
+		c.raise(eventSpare)
+	case risen != 0:
+		c.raise(eventReliability)
+	}
+}
+
+func (ns *namespace) view() (view namespaceView) {
+	if ns == nil {
+		return view
+	}
+	info := ns.info.Load()
+	view.id, view.blocks = ns.id, info.Blocks
+	if info.ReadOnly {
+		view.readOnly = 1
+	}
+	return view
+}

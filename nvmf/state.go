@@ -1,0 +1,70 @@
+package nvmf
+
+import (
+	"fmt"
+	"sync/atomic"
+
+	"github.com/npid-project/npid/nvme"
+)
+
+// MaxQueues is the most I/O queue pairs that a controller can have.
+const MaxQueues = 64
+
+const (
+	stateVersion    = 1 // changes with the layout of ControllerState
+	errorLogEntries = 64
+)
+
+// ControllerState is all that a controller remembers. It has a fixed size and
+// no pointers, so that it can lie in shared memory for a successor process to
+// adopt. Align it to 64 bytes. The zero value is a new controller.
+type ControllerState struct {
+	queues [MaxQueues]queueCounters
+
+	version uint32
+	used    uint8 // an admin command came since the last reset
+	stopped uint8 // a shutdown finished since the last reset
+	cache   cacheClaim
+	_       uint8
+
+	features features
+	events   events
+
+	createdUnix      int64
+	resets           uint64
+	unsafeShutdowns  uint64
+	busyMilliseconds atomic.Uint64
+
+	// Controller.errorMu guards these.
+	mediaErrors uint64
+	errorCount  uint64
+	errors      [errorLogEntries]nvme.ErrorEntry // a ring, indexed by the entry's count
+}
+
+// queueCounters fills a cache line, since each queue may have its own poller.
+type queueCounters struct {
+	reads, sectorsRead     atomic.Uint64
+	writes, sectorsWritten atomic.Uint64
+	_                      [32]byte
+}
+
+// cacheClaim is what Identify has told the host about a volatile write cache.
+type cacheClaim uint8
+
+const (
+	cacheUnclaimed cacheClaim = iota
+	cachePresent
+	cacheAbsent
+)
+
+// Validate says why a predecessor's state cannot be adopted, or returns nil.
+// No value of the other fields can do harm.
+func (s *ControllerState) Validate() error {
+	switch {
+	case s.version > stateVersion:
+		return fmt.Errorf("controller state has version %d, and this program knows %d", s.version, stateVersion)
+	case s.cache > cacheAbsent:
+		return fmt.Errorf("controller state is damaged: write cache is %d", s.cache)
+	}
+	return nil
+}

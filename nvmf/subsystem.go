@@ -1,0 +1,211 @@
+package nvmf
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"unicode/utf8"
+
+	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/nvme"
+)
+
+// MaxNamespaces is the highest NSID. It is small because firmware identifies every NSID in turn.
+const MaxNamespaces = 64
+
+// Errors of a subsystem's methods.
+var (
+	ErrNamespaceExists = errors.New("namespace exists")
+	ErrNoNamespace     = errors.New("no such namespace")
+	ErrClosed          = errors.New("subsystem is closed")
+)
+
+// SubsystemConfig names a subsystem. Only NQN is required.
+type SubsystemConfig struct {
+	NQN      string
+	Serial   string // up to 20 ASCII characters; default: derived from NQN
+	Model    string // up to 40
+	Firmware string // up to 8
+}
+
+// Subsystem is a set of namespaces, and the controllers that show them to hosts.
+type Subsystem struct {
+	config     SubsystemConfig
+	namespaces [MaxNamespaces]atomic.Pointer[namespace]
+
+	changing sync.Mutex // held while namespaces are added or removed; no poller takes it
+	closed   bool
+
+	mu          sync.Mutex // never held across a wait
+	controllers map[*Controller]struct{}
+	groups      map[*poller.Poller]*group
+}
+
+// NewSubsystem returns a subsystem with no namespaces.
+func NewSubsystem(config SubsystemConfig) (*Subsystem, error) {
+	if err := CheckNQN(config.NQN); err != nil {
+		return nil, err
+	}
+	digest := sha256.Sum256([]byte(config.NQN))
+	config.Serial = cmp.Or(config.Serial, strings.ToUpper(hex.EncodeToString(digest[:10])))
+	config.Model = cmp.Or(config.Model, "npid")
+	config.Firmware = cmp.Or(config.Firmware, "1.0")
+	err := errors.Join(
+		checkASCII("serial number", config.Serial, 20),
+		checkASCII("model", config.Model, 40),
+		checkASCII("firmware revision", config.Firmware, 8))
+	if err != nil {
+		return nil, err
+	}
+	return &Subsystem{
+		config:      config,
+		controllers: make(map[*Controller]struct{}),
+		groups:      make(map[*poller.Poller]*group),
+	}, nil
+}
+
+// CheckNQN says why name cannot be an NVMe qualified name, or returns nil.
+func CheckNQN(name string) error {
+	switch {
+	case len(name) > nvme.MaxNQNBytes:
+		return fmt.Errorf("NQN has %d bytes, more than %d", len(name), nvme.MaxNQNBytes)
+	case !strings.HasPrefix(name, "nqn."):
+		return fmt.Errorf("NQN %q does not start with \"nqn.\"", name)
+	case !utf8.ValidString(name) || strings.ContainsFunc(name, func(r rune) bool { return r <= ' ' }):
+		return fmt.Errorf("NQN %q has a space, a control character or invalid UTF-8", name)
+	}
+	return nil
+}
+
+func checkASCII(what, text string, limit int) error {
+	if len(text) > limit || strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' }) {
+		return fmt.Errorf("%s %q is not at most %d printable ASCII characters", what, text, limit)
+	}
+	return nil
+}
+
+// NQN is the subsystem's name.
+func (s *Subsystem) NQN() string { return s.config.NQN }
+
+// Serial is the serial number that hosts see.
+func (s *Subsystem) Serial() string { return s.config.Serial }
+
+func (s *Subsystem) isDiscovery() bool { return s.config.NQN == nvme.DiscoveryNQN }
+
+func validNSID(nsid uint32) bool { return nsid-1 < MaxNamespaces }
+
+// namespace returns nil unless nsid is active.
+func (s *Subsystem) namespace(nsid uint32) *namespace {
+	if !validNSID(nsid) {
+		return nil
+	}
+	return s.namespaces[nsid-1].Load()
+}
+
+func (s *Subsystem) active() []*namespace {
+	var active []*namespace
+	for i := range s.namespaces {
+		if ns := s.namespaces[i].Load(); ns != nil {
+			active = append(active, ns)
+		}
+	}
+	return active
+}
+
+// AddNamespace shows device to hosts, with id as its UUID and NGUID. No poller may call it.
+func (s *Subsystem) AddNamespace(nsid uint32, id [16]byte, device bdev.Device) error {
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	switch {
+	case s.closed:
+		return ErrClosed
+	case !validNSID(nsid):
+		return fmt.Errorf("NSID %d is not between 1 and %d", nsid, MaxNamespaces)
+	case id == [16]byte{}:
+		return errors.New("a namespace's UUID cannot be all zeroes")
+	}
+	for _, other := range s.active() {
+		if other.nsid == nsid || other.id == id {
+			return fmt.Errorf("%w: NSID %d, with UUID %x", ErrNamespaceExists, other.nsid, other.id)
+		}
+	}
+	s.namespaces[nsid-1].Store(newNamespace(nsid, id, device))
+	s.announce(1 << (nsid - 1))
+	return nil
+}
+
+// RemoveNamespace fails the namespace's commands and closes its channels,
+// without waiting for the network. The caller then closes the device. No poller may call it.
+func (s *Subsystem) RemoveNamespace(nsid uint32) error {
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	if s.namespace(nsid) == nil {
+		return fmt.Errorf("%w: NSID %d", ErrNoNamespace, nsid)
+	}
+	s.withdraw(nsid)
+	s.announce(1 << (nsid - 1))
+	return nil
+}
+
+func (s *Subsystem) withdraw(nsid uint32) {
+	s.namespaces[nsid-1].Store(nil)
+	var closing sync.WaitGroup
+	for _, g := range s.allGroups() {
+		closing.Add(1)
+		g.poller.Post(func() { g.closeChannel(nsid, closing.Done) })
+	}
+	closing.Wait()
+}
+
+// NamespaceChanged rereads the device's Info, and tells hosts of a new size or
+// new health. Any goroutine may call it, and it does not wait.
+func (s *Subsystem) NamespaceChanged(nsid uint32) {
+	if ns := s.namespace(nsid); ns != nil {
+		ns.refresh()
+		s.announce(0)
+	}
+}
+
+// announce has each controller look for changes, and count those in the mask as changed in any case.
+func (s *Subsystem) announce(changed namespaceSet) {
+	s.mu.Lock()
+	controllers := slices.Collect(maps.Keys(s.controllers))
+	s.mu.Unlock()
+	for _, c := range controllers {
+		c.home.Post(func() { c.noticeChanges(changed) })
+	}
+}
+
+// Close removes every namespace, and closes no device. Hosts get no event, so
+// that a successor can take a controller over as it was. No poller may call it.
+func (s *Subsystem) Close() {
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	s.closed = true
+	for _, ns := range s.active() {
+		s.withdraw(ns.nsid)
+	}
+}
+
+func (s *Subsystem) groupOn(p *poller.Poller) *group {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.groups[p] == nil {
+		s.groups[p] = &group{subsystem: s, poller: p}
+	}
+	return s.groups[p]
+}
+
+func (s *Subsystem) allGroups() []*group {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.groups))
+}
