@@ -1,0 +1,20 @@
+// Package host is a user-space NVMe driver for a PCIe function that is served
+// over vfio-user or a doorbell window. It follows NVM Express 1.4 and shares no
+// code with the controller, so it drives other vfio-user controllers as well.
+//
+// It is strict where a kernel is forgiving: a command that completes twice, a
+// completion for no command and a lost interrupt are all errors. It is patient,
+// though: a device may fall silent for Options.Timeout, as it does while the
+// daemon restarts, and nothing is reset or sent again.
+//
+// There are three levels:
+//
+//   - [Disk] and [Controller.Admin] block, and are safe for concurrent use.
+//   - A [Queue] belongs to one goroutine, which submits batches and polls. It
+//     takes no lock and allocates nothing.
+//   - [SubmissionRing], [CompletionRing] and the registers check nothing, and
+//     are for tests that need an odd or misbehaving host.
+//
+// A Controller owns all DMA memory. Stop using its queues, disks and buffers
+// before closing it, and its queues and disks before disabling or resetting it.
+package host
