@@ -1,18 +1,24 @@
 // Package xts is AES-XTS (IEEE 1619) over whole data units, with 128- or 256-bit keys.
 //
 // A kernel reads each source byte once and never reads its destination, so
-// either may be memory that someone else can change.
+// either may be memory that someone else can change. A fault in either is an
+// ordinary panic under debug.SetPanicOnFault. Nothing here allocates.
+//
+// The build tag purego leaves out the assembly.
 package xts
 
 import (
-	"crypto/aes"
-	"crypto/cipher"
 	"crypto/subtle"
-	"encoding/binary"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"math/bits"
 )
+
+// minUnitBytes divides every data unit, so no kernel has a tail or steals ciphertext.
+const minUnitBytes = 512
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // Tweak is a data unit's 128-bit number. Low is bytes 0-7 of the little-endian tweak.
 type Tweak struct{ Low, High uint64 }
@@ -25,7 +31,31 @@ func (t Tweak) Advance(step Tweak, units uint64) Tweak {
 }
 
 // Key is an expanded pair of AES keys. It is safe for concurrent use.
-type Key struct{ data, tweak cipher.Block }
+type Key struct{ kernel kernel }
+
+// kernel runs one implementation with one pair of keys. Its arguments are already checked.
+type kernel interface {
+	run(m mode, dst, src []byte, unitBytes int, first, step Tweak, crc uint32) uint32
+}
+
+type mode uint8
+
+const (
+	encrypt mode = iota
+	decrypt
+	encryptAndDigest
+)
+
+type implementation struct {
+	name   string
+	expand func(key, key2 []byte) kernel
+}
+
+// implementations lists those that this CPU can run, fastest first.
+var implementations = append(assemblyImplementations(), implementation{"portable", newPortable})
+
+// Implementation names the kernel in use: vaes, aesni, armv8 or portable.
+func Implementation() string { return implementations[0].name }
 
 // NewKey expands key, which encrypts data, and key2, which encrypts tweaks.
 func NewKey(key, key2 []byte) (*Key, error) {
@@ -37,39 +67,35 @@ func NewKey(key, key2 []byte) (*Key, error) {
 	case subtle.ConstantTimeCompare(key, key2) == 1:
 		return nil, errors.New("key2 must differ from key")
 	}
-	data, _ := aes.NewCipher(key)
-	tweak, _ := aes.NewCipher(key2)
-	return &Key{data, tweak}, nil
+	return &Key{implementations[0].expand(key, key2)}, nil
 }
 
+// Format keeps the round keys out of logs, whatever the verb.
+func (Key) Format(f fmt.State, _ rune) { fmt.Fprint(f, "XTS key (redacted)") }
+
 // Encrypt enciphers src into dst, which are the same memory or do not overlap.
-// src holds whole units of unitBytes, a multiple of 512. The first has the
-// tweak first, and each later one adds step.
+// src holds whole units of unitBytes, a power of two from 512 up. The first has
+// the tweak first, and each later one adds step.
 func (k *Key) Encrypt(dst, src []byte, unitBytes int, first, step Tweak) {
-	k.run(k.data.Encrypt, dst, src, unitBytes, first, step)
+	checkSizes(dst, src, unitBytes)
+	k.kernel.run(encrypt, dst, src, unitBytes, first, step, 0)
 }
 
 // Decrypt is the inverse of Encrypt.
 func (k *Key) Decrypt(dst, src []byte, unitBytes int, first, step Tweak) {
-	k.run(k.data.Decrypt, dst, src, unitBytes, first, step)
+	checkSizes(dst, src, unitBytes)
+	k.kernel.run(decrypt, dst, src, unitBytes, first, step, 0)
 }
 
-func (k *Key) run(aesBlock func(dst, src []byte), dst, src []byte, unitBytes int, tweak, step Tweak) {
-	le := binary.LittleEndian
-	var block [aes.BlockSize]byte
-	for unit := 0; unit < len(src); unit += unitBytes {
-		le.PutUint64(block[:], tweak.Low)
-		le.PutUint64(block[8:], tweak.High)
-		k.tweak.Encrypt(block[:], block[:])
-		low, high := le.Uint64(block[:]), le.Uint64(block[8:])
-		for at := unit; at < unit+unitBytes; at += aes.BlockSize {
-			le.PutUint64(block[:], le.Uint64(src[at:])^low)
-			le.PutUint64(block[8:], le.Uint64(src[at+8:])^high)
-			aesBlock(block[:], block[:])
-			le.PutUint64(dst[at:], le.Uint64(block[:])^low)
-			le.PutUint64(dst[at+8:], le.Uint64(block[8:])^high)
-			low, high = low<<1^high>>63*0x87, high<<1|low>>63
-		}
-		tweak = tweak.Advance(step, 1)
+// EncryptCRC32C is Encrypt that also adds the ciphertext to crc, as crc32.Update
+// does. It alone reads dst back, so dst must be private.
+func (k *Key) EncryptCRC32C(dst, src []byte, unitBytes int, first, step Tweak, crc uint32) uint32 {
+	checkSizes(dst, src, unitBytes)
+	return k.kernel.run(encryptAndDigest, dst, src, unitBytes, first, step, crc)
+}
+
+func checkSizes(dst, src []byte, unitBytes int) {
+	if unitBytes < minUnitBytes || (unitBytes|len(src))&(unitBytes-1) != 0 || len(dst) < len(src) {
+		panic("xts: bad unit size, part of a unit, or short destination")
 	}
 }

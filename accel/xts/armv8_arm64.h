@@ -1,0 +1,60 @@
+// The body of an Armv8 kernel. armv8_arm64.s defines its macros.
+
+	NO_LOCAL_POINTERS
+	LOAD_KEYS
+	MOVD batch_src(BATCH), SRC
+	MOVD batch_dst(BATCH), DST
+	MOVD batch_size(BATCH), END
+	ADD  SRC, END
+	MOVD batch_unitBytes(BATCH), LEFT
+	ADD  $batch_seeds, BATCH, SEED
+	ADD  $16, RSP, MASKS
+	MOVD $0x87, POLY
+	LDP  (SEED), (LOW, HIGH)
+	MASK(0); MASK(1); MASK(2); MASK(3); MASK(4); MASK(5); MASK(6); MASK(7)
+#ifdef DIGESTING
+	// The first chunk has nothing behind it, so it digests its masks and discards the result.
+	MOVD  MASKS, BEHIND
+	MOVWU batch_crc(BATCH), R17
+#endif
+
+	PCALIGN $32
+chunk:
+	SUBS  $128, LEFT
+	BNE   load
+	MOVD  batch_unitBytes(BATCH), LEFT
+	LDP.W 16(SEED), (LOW, HIGH)
+
+load:
+	LOAD(0, F0, F1, F8, F9); LOAD(2, F2, F3, F10, F11)
+	LOAD(4, F4, F5, F12, F13); LOAD(6, F6, F7, F14, F15)
+	XOR(V8, V0); XOR(V9, V1); XOR(V10, V2); XOR(V11, V3)
+	XOR(V12, V4); XOR(V13, V5); XOR(V14, V6); XOR(V15, V7)
+	CBNZ SHORT, aes128
+	ROUND(V17); ROUND(V18); ROUND(V19); ROUND(V20)
+
+aes128:
+	MASK(0); ROUND(V21); XOR(V31, V8); DIGEST(0)
+	MASK(1); ROUND(V22); XOR(V31, V9); DIGEST(1)
+	MASK(2); ROUND(V23); XOR(V31, V10); DIGEST(2)
+	MASK(3); ROUND(V24); XOR(V31, V11); DIGEST(3)
+	MASK(4); ROUND(V25); XOR(V31, V12); DIGEST(4)
+	MASK(5); ROUND(V26); XOR(V31, V13); DIGEST(5)
+	MASK(6); ROUND(V27); XOR(V31, V14); DIGEST(6)
+	MASK(7); ROUND(V28); XOR(V31, V15); DIGEST(7)
+	ROUND(V29)
+	LAST_ROUND(V8, V0); LAST_ROUND(V9, V1); LAST_ROUND(V10, V2); LAST_ROUND(V11, V3)
+	LAST_ROUND(V12, V4); LAST_ROUND(V13, V5); LAST_ROUND(V14, V6); LAST_ROUND(V15, V7)
+	FSTPQ (F0, F1), (DST)
+	FSTPQ (F2, F3), 32(DST)
+	FSTPQ (F4, F5), 64(DST)
+	FSTPQ (F6, F7), 96(DST)
+#ifdef DIGESTING
+	CMP  MASKS, BEHIND
+	CSEL EQ, R17, CRC, CRC
+	MOVD DST, BEHIND
+#endif
+	ADD $128, SRC
+	ADD $128, DST
+	CMP END, SRC
+	BLO chunk
