@@ -16,7 +16,6 @@ import (
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/internal/poller"
-	"github.com/npid-project/npid/internal/version"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/nvmf/tcptarget"
 )
@@ -67,9 +66,7 @@ func (t *Target) start(config Config) (err error) {
 			return fmt.Errorf("host: %w", err)
 		}
 	}
-	t.Subsystem, err = nvmf.NewSubsystem(nvmf.SubsystemConfig{
-		NQN: cmp.Or(config.NQN, DefaultNQN), Model: "npid target", Firmware: fmt.Sprintf("%.8s", version.String()),
-	})
+	t.Subsystem, err = nvmf.NewSubsystem(nvmf.SubsystemConfig{NQN: cmp.Or(config.NQN, DefaultNQN), Model: "npid target"})
 	if err != nil {
 		return err
 	}

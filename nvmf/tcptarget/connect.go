@@ -101,9 +101,7 @@ func (c *connection) join(request *connectRequest) refusal {
 	switch e := c.server.exports[request.subsystemNQN]; {
 	case e == nil || !e.access.offers(c.port):
 		return invalid(badSubsystemNQN, "this port has no such subsystem")
-	case nvmf.CheckNQN(request.hostNQN) != nil:
-		return invalid(badHostNQN, "the host NQN is malformed")
-	case !e.access.admits(request.hostNQN):
+	case !e.access.admits(request.hostNQN): // Its form is not checked: SPDK's tools may send none.
 		return refusal{status: nvme.ConnectInvalidHost | nvme.DoNotRetry, reason: "the host is not in the subsystem's list"}
 	case request.qid == 0:
 		return c.associate(e, request)
