@@ -1,0 +1,105 @@
+package tcp
+
+import (
+	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/nvme"
+)
+
+// Command is one I/O command. Its submitter owns the memory, and may reuse it from Done on.
+type Command struct {
+	// NVMe is sent as it is, but for its id and data pointer. The opcode gives the data's direction.
+	NVMe nvme.Command
+	// Data is the sequence of the whole request, or nil. The queue runs slices
+	// of it and never changes it, so it can be submitted again.
+	Data *accel.Sequence
+	// Offset and Size select this command's part of Data: whole cipher blocks,
+	// and at most Info.MaxTransferBytes.
+	Offset, Size int
+	// Done receives the result. Bind it once, not for each I/O.
+	Done func(Result)
+
+	result     Result
+	slot       *slot
+	list       *commandList
+	next, prev *Command
+}
+
+// Outcome is what became of a command.
+type Outcome uint8
+
+// The outcomes.
+const (
+	// Answered means that the target completed the command.
+	Answered Outcome = iota
+	// BadDigest means that the target completed a read whose data arrived damaged.
+	BadDigest
+	// NotSent means that no byte of the command left this machine, and none will.
+	NotSent
+	// Unknown means that the connection ended first. The target may have run the command, or may yet.
+	Unknown
+)
+
+var outcomeNames = []string{"answered", "bad digest", "not sent", "unknown"}
+
+func (o Outcome) String() string { return nameOf(outcomeNames, uint8(o)) }
+
+// Result ends a command.
+type Result struct {
+	Outcome Outcome
+	// Status is the target's, if it Answered. It is Success only if all data was moved as well.
+	Status nvme.Status
+	// Value is dwords 0 and 1 of the completion.
+	Value uint64
+	// DataErr is why the command's own sequence failed, if it did. Sending it again will not help.
+	DataErr error
+}
+
+// Bits 0 and 1 of an opcode, or of a Fabrics command type, give the direction of its data.
+const (
+	directionMask  = 3
+	toController   = 1
+	fromController = 2
+)
+
+func directionOf(command *nvme.Command) uint8 {
+	if command.Opcode == nvme.OpFabrics {
+		return uint8(command.NSID) & directionMask
+	}
+	return command.Opcode & directionMask
+}
+
+// setDataPointer describes size bytes, in the capsule or in data PDUs.
+func setDataPointer(command *nvme.Command, size int, inCapsule bool) {
+	descriptor := nvme.SGLDescriptor{Length: uint32(size), Type: nvme.SGLTransportData}
+	if inCapsule {
+		descriptor.Type = nvme.SGLInCapsule
+	}
+	command.SetSGL(descriptor)
+}
+
+// commandList is a first-in, first-out list from which any command can be removed.
+type commandList struct{ head, tail *Command }
+
+func (l *commandList) push(c *Command) {
+	c.list, c.prev, c.next = l, l.tail, nil
+	if l.tail == nil {
+		l.head = c
+	} else {
+		l.tail.next = c
+	}
+	l.tail = c
+}
+
+func (l *commandList) remove(c *Command) {
+	if c.prev == nil {
+		l.head = c.next
+	} else {
+		c.prev.next = c.next
+	}
+	if c.next == nil {
+		l.tail = c.prev
+	} else {
+		c.next.prev = c.prev
+	}
+	c.list, c.prev, c.next = nil, nil, nil
+}

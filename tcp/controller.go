@@ -1,0 +1,187 @@
+package tcp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/nvme"
+)
+
+const (
+	// adminDepth fills the smallest admin queue that a target may have.
+	adminDepth = 31
+	// reservedAdminPlaces keeps room for one keep-alive and one event request.
+	reservedAdminPlaces = 2
+
+	statusPollInterval = 5 * time.Millisecond
+)
+
+// Controller is an association with one controller of a target. It is safe for concurrent use.
+type Controller struct {
+	options   Options
+	info      Info
+	admin     *link
+	pageShift uint          // of the smallest page, over 4 KiB
+	places    chan struct{} // holds a token for each command of Admin in flight
+	events    chan nvme.AsyncEvent
+}
+
+// Info is what connecting found out. It does not change.
+type Info struct {
+	ID       uint16
+	Identify nvme.IdentifyController
+	// KeepAlive is the timeout that the target applies, which may be longer than the one asked for.
+	KeepAlive        time.Duration
+	MaxTransferBytes int
+	Queues           int // the highest queue id that ConnectQueue takes
+	QueueDepth       int
+
+	HeaderDigest  bool
+	DataDigest    bool
+	Authenticated bool
+	TLS           bool
+}
+
+// Connect creates and enables a controller. ctx limits only the connecting.
+func Connect(ctx context.Context, options Options) (*Controller, error) {
+	c := &Controller{
+		options: options,
+		places:  make(chan struct{}, adminDepth-reservedAdminPlaces),
+		events:  make(chan nvme.AsyncEvent),
+	}
+	err := c.options.complete()
+	if err == nil {
+		_, err = open(ctx, &c.options, c.setUp)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("connect to %s at %s: %w", options.SubNQN, options.Address, err)
+	}
+	return c, nil
+}
+
+// Info describes the controller. The caller must not change it.
+func (c *Controller) Info() *Info { return &c.info }
+
+// Done is closed when the association has ended. No keep-alive is sent after that.
+func (c *Controller) Done() <-chan struct{} { return c.admin.life.Done() }
+
+// Err returns why the association ended, or nil while it lasts.
+func (c *Controller) Err() error { return c.admin.err() }
+
+// Events delivers the target's asynchronous events, if Options.Notices asked
+// for any. The next is requested once one is received. It is never closed.
+func (c *Controller) Events() <-chan nvme.AsyncEvent { return c.events }
+
+// Addresses returns the two ends of the admin connection.
+func (c *Controller) Addresses() (local, remote net.Addr) {
+	return c.admin.raw.LocalAddr(), c.admin.raw.RemoteAddr()
+}
+
+// Fail resets every connection for the given reason. It waits neither for the
+// target nor for the queues' pollers, so a poller may call it.
+func (c *Controller) Fail(reason error) { _ = c.admin.fail(reason) }
+
+// Close is Fail with ErrClosed.
+func (c *Controller) Close() { c.Fail(ErrClosed) }
+
+// Shutdown has the target shut the controller down, which flushes its cache, and then closes it.
+func (c *Controller) Shutdown(ctx context.Context) error {
+	defer c.Close()
+	if _, err := c.execute(ctx, "shut down", propertySet(nvme.RegCC, c.configuration()|nvme.CCShutdownNormal), nil); err != nil {
+		return err
+	}
+	return c.awaitStatus(ctx, "shutting down", c.options.AdminTimeout, nvme.CSTSShutdownMask, nvme.CSTSShutdownComplete)
+}
+
+// Admin executes an admin command and returns dwords 0 and 1 of its completion.
+// The opcode says which way data goes; at most 8 KiB can go to the target.
+// A command that outlasts Options.AdminTimeout ends the association.
+func (c *Controller) Admin(ctx context.Context, command nvme.Command, data []byte) (uint64, error) {
+	if directionOf(&command) == toController && len(data) > adminInCapsuleBytes {
+		return 0, fmt.Errorf("%d bytes do not fit an admin capsule", len(data))
+	}
+	return c.execute(ctx, fmt.Sprintf("admin command %#02x", command.Opcode), command, data)
+}
+
+func (c *Controller) execute(ctx context.Context, name string, command nvme.Command, data []byte) (uint64, error) {
+	select {
+	case c.places <- struct{}{}:
+	case <-c.Done():
+		return 0, fmt.Errorf("%s: %w", name, c.Err())
+	case <-ctx.Done():
+		return 0, fmt.Errorf("%s: %w", name, context.Cause(ctx))
+	}
+	return c.admin.execute(ctx, request{name, command, data, c.options.AdminTimeout, func() { <-c.places }})
+}
+
+// awaitStatus polls CSTS until the bits of mask read as want.
+func (c *Controller) awaitStatus(ctx context.Context, step string, timeout time.Duration, mask, want uint32) error {
+	defer c.admin.limit(step, timeout)()
+	for {
+		status, err := c.execute(ctx, "read the controller's status", propertyGet(nvme.RegCSTS), nil)
+		switch {
+		case err != nil:
+			return err
+		case uint32(status)&nvme.CSTSFatal != 0:
+			return errors.New("the controller reports a fatal error")
+		case uint32(status)&mask == want:
+			return nil
+		}
+		time.Sleep(statusPollInterval)
+	}
+}
+
+// ConnectQueue creates the I/O queue qid, from 1 to Info.Queues, for p. It
+// blocks, but never on p: hand the queue over with p.Post or p.Call.
+func (c *Controller) ConnectQueue(ctx context.Context, qid uint16, p *poller.Poller) (*Queue, error) {
+	q, err := c.connectQueue(ctx, qid, p)
+	if err != nil {
+		return nil, fmt.Errorf("connect I/O queue %d to %s at %s: %w", qid, c.options.SubNQN, c.options.Address, err)
+	}
+	p.Post(q.start)
+	context.AfterFunc(c.admin.life, func() { p.Post(func() { q.fail(c.Err()) }) })
+	return q, nil
+}
+
+func (c *Controller) connectQueue(ctx context.Context, qid uint16, p *poller.Poller) (*Queue, error) {
+	if qid == 0 || int(qid) > c.info.Queues {
+		return nil, fmt.Errorf("the controller has %d I/O queues", c.info.Queues)
+	}
+	if err := c.Err(); err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(c.admin.life, func() { cancel(c.Err()) })()
+	l, err := open(ctx, &c.options, func(l *link) error {
+		_, _, err := l.connect(&c.options, c.info.ID, qid, c.info.QueueDepth)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	socket, err := l.detach()
+	if err != nil {
+		return nil, l.fail(err)
+	}
+	return newQueue(queueConfig{
+		poller: p, socket: socket, tx: l.tx, rx: l.rx,
+		depth: c.info.QueueDepth, timeout: c.options.CommandTimeout,
+		inCapsuleBytes: inCapsuleBytes(&c.info.Identify),
+		maxH2CBytes:    int(min(l.maxH2CBytes, maxTransferBytes)) &^ (accel.MaxBlockBytes - 1), // so as to cut no block
+		ended:          c.Fail,
+	}), nil
+}
+
+// inCapsuleBytes is the most data that an I/O command may carry with it.
+func inCapsuleBytes(id *nvme.IdentifyController) int {
+	if id.ICDOFF != 0 { // It has no meaning over TCP, and R2T always works.
+		return 0
+	}
+	return int(min(max(int64(id.IOCCSZ)*16-nvme.CommandBytes, 0), maxTransferBytes))
+}

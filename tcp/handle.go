@@ -1,0 +1,191 @@
+package tcp
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/tcp/pdu"
+)
+
+// maxR2Ts is how many unanswered R2Ts one command may have. We ask for one at a time, and tolerate more.
+const maxR2Ts = 16
+
+// handle acts on one whole PDU.
+func (q *Queue) handle(frame pdu.Frame, wire []byte) error {
+	switch frame.Type {
+	case pdu.TypeC2HData:
+		return q.handleData(frame, wire)
+	case pdu.TypeResponse:
+		return q.handleResponse(pdu.Response(wire))
+	case pdu.TypeR2T:
+		return q.handleR2T(pdu.TransferOf(wire))
+	default:
+		return unexpected(frame, wire)
+	}
+}
+
+// unexpected returns the error for a PDU that has no place in the exchange of commands.
+func unexpected(frame pdu.Frame, wire []byte) error {
+	if frame.Type == pdu.TypeC2HTerm {
+		return fmt.Errorf("the target ended the connection: %w", pdu.TermOf(wire))
+	}
+	return pdu.Errorf(pdu.SequenceError, 0, "unexpected %v", frame.Type)
+}
+
+func unknownCommand(field uint32, cid uint16) error {
+	return pdu.InvalidField(field, "no command in flight has id %#04x", cid)
+}
+
+// checkRange holds a target to moving a command's data once, in order.
+func checkRange(t pdu.Transfer, next, size int) error {
+	if t.Length == 0 || uint64(t.Offset) != uint64(next) || uint64(t.Length) > uint64(size-next) {
+		return pdu.Errorf(pdu.DataOutOfRange, 0, "%d bytes at offset %d, when %d of %d are accounted for", t.Length, t.Offset, next, size)
+	}
+	return nil
+}
+
+func errEarlySuccess() error {
+	return pdu.Errorf(pdu.SequenceError, 0, "a command succeeded before all its data was moved")
+}
+
+// checkStart refuses a PDU by its header, rather than wait for data that may not fit.
+func (q *Queue) checkStart(frame pdu.Frame, wire []byte) (err error) {
+	if frame.Type == pdu.TypeC2HData {
+		_, err = q.findTransfer(pdu.TransferOf(wire), fromController)
+	}
+	return err
+}
+
+func (q *Queue) findTransfer(t pdu.Transfer, direction uint8) (*slot, error) {
+	s := q.findSlot(t.CID)
+	if s == nil {
+		return nil, unknownCommand(pdu.FieldCID, t.CID)
+	}
+	if s.direction != direction || direction == toController && s.size <= q.inCapsuleBytes {
+		return nil, pdu.Errorf(pdu.SequenceError, 0, "command %#04x has no such data to move", t.CID)
+	}
+	return s, checkRange(t, s.offered, s.size)
+}
+
+func (q *Queue) handleResponse(completion nvme.Completion) error {
+	s := q.findSlot(completion.CID)
+	if s == nil {
+		return unknownCommand(pdu.FieldResponseCID, completion.CID)
+	}
+	if completion.Status().Code() == nvme.Success {
+		moved := s.offered
+		if s.direction == toController {
+			moved = s.staged
+		}
+		if moved < s.size || s.unsent > 0 {
+			return errEarlySuccess()
+		}
+	} else if len(s.r2ts) > 0 {
+		q.forgetR2Ts(s)
+	}
+	s.answered, s.status, s.value = true, completion.Status(), completion.Result
+	q.settle(s)
+	return nil
+}
+
+func (q *Queue) handleR2T(t pdu.Transfer) error {
+	s, err := q.findTransfer(t, toController)
+	if err != nil {
+		return err
+	}
+	if len(s.r2ts) == maxR2Ts {
+		return pdu.Errorf(pdu.LimitExceeded, 0, "over %d R2Ts at once for one command", maxR2Ts)
+	}
+	if len(s.r2ts) == 0 {
+		q.out.asked = append(q.out.asked, s)
+	}
+	s.r2ts = append(s.r2ts, t)
+	s.offered += int(t.Length)
+	q.poller.Defer(&q.job)
+	return nil
+}
+
+func (q *Queue) handleData(frame pdu.Frame, wire []byte) error {
+	s, err := q.findTransfer(pdu.TransferOf(wire), fromController)
+	if err != nil {
+		return err
+	}
+	offset, data := s.offered, frame.Data(wire)
+	s.offered += len(data)
+	success := frame.Flags&pdu.FlagSuccess != 0
+	if success && s.offered < s.size {
+		return errEarlySuccess()
+	}
+	switch {
+	case s.abandoned || s.damaged || s.dataErr != nil: // The data is of no use.
+	case (offset|len(data))&s.blockMask == 0:
+		p := q.takePiece(roleReceive, s, q.in.buffer)
+		sequence := s.slice(p, offset, data)
+		if q.rx.DataDigest {
+			sequence.AppendCheckCRC32C(frame.DataDigest(wire))
+		}
+		sequence.Reverse()
+		q.runSequence(p)
+	case q.rx.DataDigest && pdu.Digest(data) != frame.DataDigest(wire):
+		q.markDamaged(s)
+	default:
+		q.storeCut(s, offset, data)
+	}
+	if success {
+		s.answered = true
+		q.settle(s)
+	}
+	return nil
+}
+
+// storeCut stores verified data that starts or ends inside a cipher block. Only those two blocks are copied.
+func (q *Queue) storeCut(s *slot, offset int, data []byte) {
+	for len(data) > 0 {
+		within := offset & s.blockMask
+		n := len(data) &^ s.blockMask
+		if within == 0 && n > 0 {
+			q.store(q.takePiece(roleReceive, s, q.in.buffer), offset, data[:n])
+		} else {
+			if s.carry == nil {
+				s.carry, _ = blocks.Get().(*block)
+			}
+			whole := s.carry[:s.blockMask+1]
+			if n = copy(whole[within:], data); within+n == len(whole) {
+				p := q.takePiece(roleReceive, s, q.in.buffer) // Holding the buffer bounds the blocks in flight.
+				p.block, s.carry = s.carry, nil
+				q.store(p, offset-within, whole)
+			}
+		}
+		offset, data = offset+n, data[n:]
+	}
+}
+
+func (q *Queue) store(p *piece, offset int, data []byte) {
+	p.slot.slice(p, offset, data).Reverse()
+	q.runSequence(p)
+}
+
+// stored accounts for part of a read, now that its sequence has run.
+func (q *Queue) stored(p *piece, err error) {
+	s := p.slot
+	q.freePiece(p)
+	switch {
+	case err == nil:
+	case errors.Is(err, accel.ErrDigest):
+		q.markDamaged(s)
+	default:
+		s.dataErr = err
+	}
+	// Either holds only if the driver finished in the background.
+	if s.answered || q.in.stalled {
+		q.settle(s)
+		q.poller.Defer(&q.job)
+	}
+}
+
+func (q *Queue) markDamaged(s *slot) {
+	s.damaged = true
+	q.stats.DigestErrors++
+}

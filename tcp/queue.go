@@ -1,0 +1,270 @@
+package tcp
+
+import (
+	"errors"
+	"fmt"
+	"math/bits"
+	"time"
+
+	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/tcp/pdu"
+)
+
+// Queue is one I/O queue and its connection. Only its poller calls it.
+//
+// Callbacks never come from inside Submit or Abandon, and may call any method.
+type Queue struct {
+	queueConfig
+	pool *accel.Pool
+	err  error
+
+	slots       []slot
+	freeSlots   []*slot
+	indexMask   uint16      // the bits of a command id that are not its generation
+	backlog     commandList // waiting for a slot or for the socket
+	finished    commandList // waiting for Done
+	outstanding int
+
+	out output
+	in  input
+
+	freePieces  []*piece
+	freeBuffers []*buffer
+
+	job       poller.Job
+	timer     *poller.Timer
+	onFailure func(error)
+	stats     QueueStats
+}
+
+// queueConfig is what connecting has settled.
+type queueConfig struct {
+	poller         *poller.Poller
+	socket         Socket
+	tx, rx         pdu.Framing
+	depth          int
+	inCapsuleBytes int
+	maxH2CBytes    int
+	timeout        time.Duration
+	ended          func(error) // tells the controller
+}
+
+// QueueStats counts what a queue has done.
+type QueueStats struct {
+	Commands      uint64 // given a place in the queue
+	SentBytes     uint64
+	ReceivedBytes uint64
+	SendCalls     uint64
+	ReceiveCalls  uint64
+	DigestErrors  uint64 // data PDUs that arrived damaged
+}
+
+func newQueue(config queueConfig) *Queue {
+	q := &Queue{queueConfig: config, pool: config.poller.Accel().Pool()}
+	q.slots = make([]slot, q.depth)
+	q.indexMask = 1<<bits.Len(uint(q.depth)) - 1 // No index is all ones, so no id is 0xffff.
+	for i := q.depth - 1; i >= 0; i-- {
+		q.slots[i].cid = uint16(i)
+		q.freeSlots = append(q.freeSlots, &q.slots[i])
+	}
+	q.job.Run = q.run
+	q.timer = q.poller.NewTimer(q.checkDeadlines)
+	q.out.waiter.Resume = q.run
+	q.in.waiter.Resume = q.resumeInput
+	return q
+}
+
+func (q *Queue) start() {
+	if q.err != nil {
+		return
+	}
+	if err := q.socket.Watch(q.poller, q.ready); err != nil {
+		q.fail(err)
+	}
+}
+
+// OnFailure has report called once if the queue fails, or has failed, before
+// the Done of the commands that it held. Close is no failure.
+func (q *Queue) OnFailure(report func(error)) {
+	q.onFailure = report
+	if q.err != nil {
+		q.poller.Defer(&q.job)
+	}
+}
+
+// Err returns why the queue has ended, or nil while it works.
+func (q *Queue) Err() error { return q.err }
+
+// Outstanding is the number of commands that await Done.
+func (q *Queue) Outstanding() int { return q.outstanding }
+
+// Stats returns the queue's counters.
+func (q *Queue) Stats() QueueStats { return q.stats }
+
+// Submit has c sent at the end of this turn, or in its order once there is room.
+func (q *Queue) Submit(c *Command) {
+	if c.list != nil || c.slot != nil || c.Data != nil && c.Size > maxTransferBytes {
+		panic("tcp: command submitted twice, or with too much data")
+	}
+	q.outstanding++
+	if q.err == nil {
+		q.backlog.push(c)
+	} else {
+		q.finish(c, Result{Outcome: NotSent, Status: nvme.HostPathError})
+	}
+	q.poller.Defer(&q.job)
+}
+
+// Abandon gives up the data of a submitted command: once it returns, neither
+// the queue nor the accel driver will touch c.Data or the memory behind it.
+//
+// If nothing of c was sent, Abandon withdraws it and returns true; Done is not
+// called. Otherwise c runs to its end and Done tells how it went. A read's data
+// is discarded, and a write's is taken now, so that it writes what was meant.
+func (q *Queue) Abandon(c *Command) (withdrawn bool) {
+	switch s := c.slot; {
+	case c.list == &q.backlog:
+		q.backlog.remove(c)
+	case c.list == &q.finished && c.result.Outcome == NotSent:
+		q.finished.remove(c)
+	case s == nil:
+		return false
+	case !s.sent:
+		q.quiesce(s)
+		s.command, c.slot = nil, nil
+		q.dropCapsule(s)
+		q.poller.Defer(&q.job)
+	default:
+		s.abandoned = true
+		if s.direction == toController && !s.answered {
+			q.spill(s)
+		}
+		q.quiesce(s)
+		return false
+	}
+	q.outstanding--
+	return true
+}
+
+// quiesce returns once the driver is done with the memory of the slot's command.
+func (q *Queue) quiesce(s *slot) {
+	if s.running > 0 {
+		q.poller.Accel().Drain()
+	}
+}
+
+// Close resets the connection and ends its controller. Every command is Done before it returns.
+func (q *Queue) Close() {
+	q.onFailure = nil
+	q.fail(ErrClosed)
+	q.deliver()
+}
+
+func (q *Queue) finish(c *Command, result Result) {
+	c.slot, c.result = nil, result
+	q.finished.push(c)
+}
+
+// deliver makes the callbacks. It runs only where no loop of the queue is half way.
+func (q *Queue) deliver() {
+	// A command that its Done submits again to a dead queue waits for the next round.
+	for budget := q.outstanding; ; budget-- {
+		if report := q.onFailure; q.err != nil && report != nil {
+			q.onFailure = nil
+			report(q.err)
+		}
+		c := q.finished.head
+		if c == nil || budget == 0 {
+			return
+		}
+		q.finished.remove(c)
+		q.outstanding--
+		c.Done(c.result)
+	}
+}
+
+// run is the work at the end of a turn.
+func (q *Queue) run() {
+	if q.err == nil && !q.out.blocked {
+		q.send()
+	}
+	q.resumeInput() // The driver may have returned a buffer, or a blocked socket earned it the reserve.
+	q.deliver()
+}
+
+func (q *Queue) ready(events poller.Ready) {
+	if q.err != nil {
+		return
+	}
+	if events&poller.Writable != 0 && q.out.blocked {
+		q.out.blocked = false
+		q.poller.Defer(&q.job)
+	}
+	switch broken := events&poller.Broken != 0; {
+	case broken && q.in.stalled: // This would be reported in every turn.
+		q.fail(errors.New("the connection broke"))
+	case broken || events&poller.Readable != 0:
+		q.receive()
+	}
+}
+
+func (q *Queue) updateWatch() {
+	if q.err != nil {
+		return
+	}
+	var want poller.Ready
+	if !q.in.stalled {
+		want |= poller.Readable
+	}
+	if q.out.blocked {
+		want |= poller.Writable
+	}
+	q.socket.Want(want)
+}
+
+// checkDeadlines ends the connection if a command is overdue, since its id can never be used again.
+func (q *Queue) checkDeadlines() {
+	var oldest *slot
+	for i := range q.slots {
+		if s := &q.slots[i]; s.busy && (oldest == nil || s.deadline < oldest.deadline) {
+			oldest = s
+		}
+	}
+	if oldest == nil {
+		return
+	}
+	if left := oldest.deadline - q.poller.Now(); left > 0 {
+		q.timer.Reset(left)
+		return
+	}
+	q.fail(fmt.Errorf("%w: an I/O command took over %v", ErrTimeout, q.timeout))
+}
+
+// fail ends the connection and resolves every command. Callbacks follow later.
+func (q *Queue) fail(err error) {
+	if q.err != nil {
+		return
+	}
+	q.err = err
+	q.socket.Close()
+	q.ended(err)
+	q.timer.Stop()
+	q.pool.Leave(&q.out.waiter)
+	q.pool.Leave(&q.in.waiter)
+	for i := range q.slots {
+		if s := &q.slots[i]; s.command != nil {
+			q.quiesce(s)
+			q.finish(s.command, s.result())
+			s.command = nil
+		}
+	}
+	for c := q.backlog.head; c != nil; c = q.backlog.head {
+		q.backlog.remove(c)
+		q.finish(c, Result{Outcome: NotSent, Status: nvme.HostPathError})
+	}
+	q.discardOutput()
+	q.releaseInput()
+	q.poller.Defer(&q.job)
+}

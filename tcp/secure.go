@@ -1,0 +1,63 @@
+package tcp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/npid-project/npid/internal/dhchap"
+	"github.com/npid-project/npid/internal/psktls"
+	"github.com/npid-project/npid/nvme"
+)
+
+// secure runs the TLS handshake, if the options have a key.
+func (l *link) secure(o *Options) error {
+	if o.TLS == nil {
+		return nil
+	}
+	psk, err := o.TLS.PSK(o.HostNQN, o.SubNQN)
+	if err != nil {
+		return err
+	}
+	defer l.limit("the TLS handshake", l.timeout)()
+	conn, err := psktls.Client(context.Background(), l.raw, psk) // Failing the link interrupts it.
+	if errors.Is(err, psktls.ErrRefused) {
+		err = fmt.Errorf("%w: %w", ErrAuthentication, err)
+	}
+	if err != nil {
+		return l.fail(err)
+	}
+	l.conn = conn
+	return nil
+}
+
+// authenticate runs DH-HMAC-CHAP on a queue whose Connect asked for it.
+func (l *link) authenticate(o *Options) error {
+	if o.Auth == nil {
+		return fmt.Errorf("%w: the target requires DH-HMAC-CHAP, and no host secret is set", ErrAuthentication)
+	}
+	step := func(name string, commandType uint8) func([]byte) error {
+		return func(message []byte) error {
+			command := fabrics(commandType)
+			command.CDW10 = uint32(dhchap.SecurityProtocol)<<24 | 1<<16 | 1<<8 // SECP, SPSP1 and SPSP0
+			command.CDW11 = uint32(len(message))
+			_, err := l.do(name, command, message)
+			return err
+		}
+	}
+	err := dhchap.Authenticate(*o.Auth, o.HostNQN, o.SubNQN,
+		step("Authentication Send", nvme.FabricsAuthSend), step("Authentication Receive", nvme.FabricsAuthReceive))
+	if errors.Is(err, dhchap.ErrFailed) || isRefusal(err) {
+		return fmt.Errorf("%w: %w", ErrAuthentication, err)
+	}
+	return err
+}
+
+// detach ends the link's blocking use, and returns its connection for a poller.
+func (l *link) detach() (Socket, error) {
+	socket, err := detach(l.raw)
+	if conn, ok := l.conn.(*psktls.Conn); ok && err == nil {
+		socket = newTLSSocket(socket, conn.Detach())
+	}
+	return socket, err
+}
