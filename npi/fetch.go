@@ -1,0 +1,204 @@
+package npi
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/npid-project/npid/npi/internal/crash"
+	"github.com/npid-project/npid/nvme"
+)
+
+const (
+	// fetchBudget bounds a completion queue's share of a turn.
+	fetchBudget = 64
+	// fetchBurst is what one submission queue may take before the next has its turn.
+	fetchBurst = 8
+)
+
+// Polled doorbells are looked at less often the longer they have been quiet.
+const (
+	firstPollDelay    = 64 * time.Microsecond
+	inFlightPollDelay = 4 * firstPollDelay
+	idlePollDelay     = 64 * firstPollDelay
+)
+
+// wake has the queue look at its doorbells. Any goroutine may call it.
+func (cq *completionQueue) wake() {
+	if cq.parked.Load() {
+		cq.task.Kick()
+	}
+}
+
+func (cq *completionQueue) pollAwake() int {
+	if cq.parked.Load() {
+		cq.parked.Store(false)
+		cq.timer.Stop()
+	}
+	return cq.poll()
+}
+
+// park asks for a wake-up and then looks once more, since the host may have rung before it could see that.
+func (cq *completionQueue) park() bool {
+	cq.parked.Store(true)
+	if cq.mode != modeServing {
+		return true
+	}
+	cq.armDoorbells()
+	if cq.poll() > 0 {
+		return false
+	}
+	if cq.bells.polled() {
+		cq.idleSince = cq.poller.Now()
+		cq.pollLater()
+	}
+	return true
+}
+
+func (cq *completionQueue) armDoorbells() {
+	defer cq.memory.contain(panicOnFault())
+	t := cq.memory.table.Load()
+	waitsForRoom := len(cq.done) > 0
+	for _, sq := range cq.sqs {
+		cq.bells.arm(t, sqDoorbell(sq.id), sq.tail)
+		waitsForRoom = waitsForRoom || sq.head != sq.tail
+	}
+	if waitsForRoom {
+		cq.bells.arm(t, cqDoorbell(cq.id), cq.head)
+	}
+}
+
+func (cq *completionQueue) pollAsleep() {
+	if cq.poll() > 0 {
+		cq.task.Activate()
+	} else if cq.mode == modeServing {
+		cq.pollLater()
+	}
+}
+
+func (cq *completionQueue) pollLater() {
+	limit := idlePollDelay
+	if cq.id != 0 && cq.held() > 0 {
+		limit = inFlightPollDelay
+	}
+	now, delay := cq.poller.Now(), firstPollDelay
+	for delay < limit && 8*delay < now-cq.idleSince {
+		delay *= 2
+	}
+	cq.timer.Reset(delay - now%delay) // On a grid, so that all of a poller's queues share one wake-up.
+}
+
+// poll starts the commands that the host has submitted, and returns how much it found.
+func (cq *completionQueue) poll() int {
+	if cq.mode != modeServing || cq.managing {
+		return 0
+	}
+	moved, ok := cq.fetch()
+	if !ok {
+		cq.mode = modeDraining // The home poller is about to stop it.
+	}
+	batch := cq.batch
+	cq.batch = batch[:0]
+	for _, r := range batch {
+		cq.execute(r, false)
+	}
+	return moved + len(batch)
+}
+
+// fetch reads the doorbells and fills the batch. It returns how many doorbells moved.
+func (cq *completionQueue) fetch() (moved int, ok bool) {
+	defer cq.memory.contain(panicOnFault())
+	t := cq.memory.table.Load()
+	moved, err := cq.readDoorbells(t)
+	if err != nil {
+		cq.function.reportFailure(err)
+		return 0, false
+	}
+
+	// Each command has its completion's place from the start, so the queue cannot overflow.
+	room := min(int(cq.size-1-cq.distance(cq.head, cq.tail)), maxInFlight) - cq.held()
+	room = min(room, fetchBudget)
+	if cq.id == 0 {
+		room = min(room, 1) // It may be one that the next must wait for.
+	}
+	for idle := 0; room > 0 && idle < len(cq.sqs); {
+		sq := cq.sqs[cq.nextSQ]
+		if cq.nextSQ++; cq.nextSQ == len(cq.sqs) {
+			cq.nextSQ = 0
+		}
+		idle++
+		for burst := min(room, fetchBurst); burst > 0 && cq.fetchOne(t, sq); burst-- {
+			room--
+			idle = 0
+		}
+	}
+	return moved, true
+}
+
+func (cq *completionQueue) held() int { return len(cq.requests) - len(cq.free) }
+
+func (cq *completionQueue) readDoorbells(t *table) (moved int, err error) {
+	for _, sq := range cq.sqs {
+		bell := cq.bells.value(t, sqDoorbell(sq.id))
+		if bell == nil {
+			continue
+		}
+		if tail := bell.Load(); tail != sq.tail {
+			if tail >= sq.size || sq.distance(sq.head, tail) < sq.distance(sq.head, sq.tail) {
+				return 0, fmt.Errorf("the host moved the tail of submission queue %d from %d to %d", sq.id, sq.tail, tail)
+			}
+			sq.tail = tail
+			moved++
+		}
+	}
+	bell := cq.bells.value(t, cqDoorbell(cq.id))
+	if bell == nil {
+		return moved, nil
+	}
+	if head := bell.Load(); head != cq.head {
+		if head >= cq.size || cq.distance(cq.head, head) > cq.distance(cq.head, cq.tail) {
+			return 0, fmt.Errorf("the host moved the head of completion queue %d from %d to %d", cq.id, cq.head, head)
+		}
+		cq.head = head
+		moved++
+		if len(cq.done) > 0 {
+			cq.poller.Defer(&cq.flushJob)
+		}
+	}
+	return moved, nil
+}
+
+func (cq *completionQueue) fetchOne(t *table, sq *submissionQueue) bool {
+	if sq.head == sq.tail || sq.deleting {
+		return false
+	}
+	entry := t.resolve(sq.address+uint64(sq.head)*nvme.CommandBytes, nvme.CommandBytes, false)
+	if entry == nil {
+		return false
+	}
+	if len(cq.free) == 0 {
+		cq.grow()
+	}
+	r := cq.free[len(cq.free)-1]
+	*r.Command.Bytes() = [nvme.CommandBytes]byte(entry) // the only read of the host's entry
+	cq.free = cq.free[:len(cq.free)-1]
+
+	s := r.slot
+	s.command, s.sqID, s.ticket = r.Command, sq.id, sq.record.fetched
+	s.state = slotFetched
+	crash.Point()
+	sq.record.fetched++
+	crash.Point()
+
+	sq.head = sq.after(sq.head)
+	r.sq = sq
+	cq.batch = append(cq.batch, r)
+	return true
+}
+
+// grow takes another slot into use. A queue only pays for the depth that its host reaches.
+func (cq *completionQueue) grow() {
+	r := cq.addRequest(cq.record.slotsUsed)
+	r.slot.state = slotFree
+	cq.record.slotsUsed++
+	cq.free = append(cq.free, r)
+}

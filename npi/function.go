@@ -1,0 +1,240 @@
+package npi
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"go.uber.org/zap"
+
+	"github.com/npid-project/npid/internal/fdstore"
+	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/nvmf"
+)
+
+// Sizes and limits of a function.
+const (
+	MaxQueues       = nvmf.MaxQueues // I/O queue pairs
+	MaxQueueEntries = 1024           // in one I/O queue
+	MaxMappings     = 512            // ranges of host memory
+	ConfigBytes     = 4096           // PCI configuration space
+	BAR0Bytes       = 16 << 10       // registers, doorbells and the MSI-X table
+	DoorbellBytes   = 4096           // the doorbell page, at nvme.RegDoorbells
+	LinkStateBytes  = 32 << 10       // see Function.LinkState
+)
+
+const (
+	queueIDs      = MaxQueues + 1 // with the admin queue's
+	doorbellCount = 2 * queueIDs
+)
+
+// Config sets up a function.
+type Config struct {
+	Name      string // unique in the process; it and a dot start the names of stored descriptors
+	Subsystem *nvmf.Subsystem
+	Pollers   []*poller.Poller // those that I/O queues are spread over
+	Home      *poller.Poller   // runs the registers and the admin queue; default: the first
+	MaxQueues int              // I/O queue pairs; default: MaxQueues. An adopted function keeps its own.
+	Store     fdstore.Store    // default: fdstore.None
+	Log       *zap.Logger      // default: none
+}
+
+// Function is one PCIe function. Its methods are for the home poller, except where they say otherwise.
+type Function struct {
+	config     Config
+	log        *zap.Logger
+	block      *block
+	controller *nvmf.Controller
+	fixedBits  configBytes
+	end        sync.Once
+
+	memory     memory
+	bellOwners [doorbellCount]atomic.Pointer[completionQueue]
+
+	host     Host
+	attached bool
+	cqs      [queueIDs]*completionQueue
+	sqs      [queueIDs]*submissionQueue
+
+	tableChanges int          // that some queue has yet to follow
+	leaving      []*hostRange // to be unmapped after those
+
+	underWay int // steps on other pollers or goroutines
+	settled  []func()
+
+	changing bool // queues are being taken over or dropped
+	flushing bool // for a shutdown
+	ending   bool
+	closed   bool // the block is gone
+
+	failure    string
+	interrupts uint64 // of queues that are gone
+	replayed   uint64
+}
+
+// NewFunction returns a function with no host. If config.Store holds a
+// predecessor's state under its name, the function adopts that, and carries on
+// at Attach. State that cannot be adopted is logged, and leaves the controller
+// failed until it is reset. No poller may call NewFunction.
+func NewFunction(config Config) (*Function, error) {
+	switch {
+	case config.Subsystem == nil || len(config.Pollers) == 0:
+		return nil, errors.New("a function needs a subsystem and a poller")
+	case config.MaxQueues < 0 || config.MaxQueues > MaxQueues:
+		return nil, fmt.Errorf("a function has 1 to %d queue pairs, not %d", MaxQueues, config.MaxQueues)
+	}
+	config.Home = cmp.Or(config.Home, config.Pollers[0])
+	config.MaxQueues = cmp.Or(config.MaxQueues, MaxQueues)
+	config.Store = cmp.Or(config.Store, fdstore.None)
+	config.Log = limitLog(cmp.Or(config.Log, zap.NewNop())).With(zap.String("function", config.Name))
+
+	f := &Function{config: config, log: config.Log}
+	f.memory.faulted = func() { f.reportFailure(errHostFault) }
+	f.memory.table.Store(&table{})
+	f.memory.lagging.Store(&table{})
+	if err := f.openBlock(); err != nil {
+		return nil, fmt.Errorf("function %s: %w", config.Name, err)
+	}
+	f.config.MaxQueues = int(f.block.maxQueues)
+	f.fixedBits = fixedConfig(f.config.MaxQueues + 1)
+	config.Home.Call(func() {
+		f.controller = config.Subsystem.NewController(config.Home, nvmf.ControllerConfig{
+			ID: 1, MaxQueues: f.config.MaxQueues,
+			VendorID: vendorID, SubsystemVendorID: vendorID,
+			SGLS: sglSupport, ShadowDoorbells: true,
+			State: &f.block.controller,
+		})
+	})
+	return f, nil
+}
+
+// Config returns the function's settings with the defaults filled in, and with
+// a logger that a host cannot flood. Any goroutine may call it.
+func (f *Function) Config() Config { return f.config }
+
+// Close ends the function for good, and lets go of the host's memory. No poller may call it.
+func (f *Function) Close() {
+	f.end.Do(func() {
+		f.halt()
+		f.config.Store.Remove(f.blockName())
+		for _, r := range f.memory.table.Load().ranges {
+			f.config.Store.Remove(f.memoryName(r.serial))
+		}
+		f.release()
+	})
+}
+
+// Suspend ends the function and leaves its state for a successor. It stops
+// fetching, and waits for the commands in flight. If ctx ends first, it leaves
+// them to be run again and says so; the state is good either way. No poller may call it.
+func (f *Function) Suspend(ctx context.Context) (err error) {
+	f.end.Do(func() {
+		drained := make(chan struct{})
+		f.config.Home.Post(func() {
+			f.WhenSettled(func() {
+				f.ending = true
+				f.onEveryQueue((*completionQueue).drain, func() { close(drained) })
+			})
+		})
+		select {
+		case <-drained:
+		case <-ctx.Done():
+		}
+		f.halt()
+		if left := f.block.unfinished(); left > 0 {
+			err = fmt.Errorf("function %s left %d commands for its successor: %w", f.config.Name, left,
+				cmp.Or(ctx.Err(), errHostUnreachable))
+		}
+		f.release()
+	})
+	return err
+}
+
+var errHostUnreachable = errors.New("their completions could not be delivered")
+
+// halt returns once no poller will touch the block or the host's memory again.
+func (f *Function) halt() {
+	halted := make(chan struct{})
+	f.config.Home.Post(func() {
+		f.ending = true
+		f.stopQueues(func() {})
+		f.WhenSettled(func() {
+			f.forgetQueues()
+			f.controller.Close()
+			f.closed = true
+			close(halted)
+		})
+	})
+	<-halted
+}
+
+func (f *Function) release() {
+	for _, r := range f.memory.table.Load().ranges {
+		r.release()
+	}
+	f.block.release()
+}
+
+// Busy reports whether an earlier call has yet to take effect.
+func (f *Function) Busy() bool { return f.underWay > 0 }
+
+// WhenSettled calls done once the function is not Busy, perhaps at once.
+func (f *Function) WhenSettled(done func()) {
+	if f.Busy() {
+		f.settled = append(f.settled, done)
+	} else {
+		done()
+	}
+}
+
+// begin makes the function busy. The result may be called once, from any goroutine, to run then at home and end that.
+func (f *Function) begin(then func()) (done func()) {
+	f.underWay++
+	return func() {
+		f.config.Home.Post(func() {
+			then()
+			f.underWay--
+			for f.underWay == 0 && len(f.settled) > 0 {
+				next := f.settled[0]
+				f.settled = f.settled[1:]
+				next()
+			}
+		})
+	}
+}
+
+// offload runs work, which may block, off the pollers.
+func (f *Function) offload(work, then func()) {
+	done := f.begin(then)
+	go func() {
+		work()
+		done()
+	}()
+}
+
+// queueStep runs on a queue's poller, and calls done now or later.
+type queueStep func(cq *completionQueue, done func())
+
+func (f *Function) onQueue(cq *completionQueue, step queueStep, then func()) {
+	done := f.begin(then)
+	cq.poller.Post(func() { step(cq, done) })
+}
+
+func (f *Function) onEveryQueue(step queueStep, then func()) {
+	left := 1
+	finished := func() {
+		if left--; left == 0 {
+			then()
+		}
+	}
+	for _, cq := range f.cqs {
+		if cq != nil {
+			left++
+			f.onQueue(cq, step, finished)
+		}
+	}
+	finished()
+}

@@ -1,0 +1,152 @@
+package npi
+
+import (
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/npid-project/npid/internal/poller"
+)
+
+// Host is what a link tells a function about the host at its other end. Its
+// functions and pages stay in use until the function has settled after Detach, or has ended.
+type Host struct {
+	// Interrupt signals a vector. It is called on the poller that it is given, and must not block.
+	Interrupt func(on *poller.Poller, vector int)
+	// StatusChanged, if set, is called on the home poller when CSTS may have changed.
+	StatusChanged func()
+	// Doorbells, if set, is a page of DoorbellBytes that the host writes directly.
+	Doorbells []byte
+	// EventIndexes, if set, is a page laid out like Doorbells. Before it sleeps,
+	// a queue stores there the doorbell value that it last saw. A host that moves
+	// a doorbell past that value must have Ring called. Without it, Doorbells is polled.
+	EventIndexes []byte
+	// AlwaysBusMaster allows DMA whatever the configuration space says.
+	AlwaysBusMaster bool
+}
+
+// Attach connects a host, and restarts adopted queues. Their unfinished
+// commands run again, so the subsystem must have its namespaces by now.
+func (f *Function) Attach(host Host) {
+	f.host, f.attached = host, true
+	f.changeTable(func(t *table) {
+		t.pages = [...][]byte{host.Doorbells, host.EventIndexes}
+		t.blocked = !f.isBusMaster()
+	})
+	f.resume()
+}
+
+// Detach resets the function, and forgets the host and its memory.
+func (f *Function) Detach() {
+	f.host, f.attached = Host{}, false
+	f.Reset()
+	f.removeRanges(func(*hostRange) bool { return true })
+}
+
+// LinkState is LinkStateBytes of the state block, aligned to a page, for the
+// link's own use. It is zero unless it was adopted. Any goroutine may call it.
+func (f *Function) LinkState() []byte { return f.block.link[:] }
+
+// Ring wakes the queue behind a doorbell: 2*id for a submission queue, and one
+// more for a completion queue. Any goroutine may call it.
+func (f *Function) Ring(doorbell int) {
+	if doorbell >= 0 && doorbell < doorbellCount {
+		if cq := f.bellOwners[doorbell].Load(); cq != nil {
+			cq.wake()
+		}
+	}
+}
+
+// Pending reports whether a completion queue that interrupts with vector has unread entries.
+func (f *Function) Pending(vector int) bool {
+	return f.anyUnread(func(v uint32) bool { return int(v) == vector })
+}
+
+// INTxAsserted is the level of the interrupt pin. Ask again after each Interrupt and each write.
+func (f *Function) INTxAsserted() bool {
+	return f.configWord(configCommand)&commandNoINTx == 0 && f.wantsINTx()
+}
+
+func (f *Function) wantsINTx() bool {
+	if f.configWord(configMSIXControl)&msixEnable != 0 || f.block.registers.interruptMask&1 != 0 {
+		return false
+	}
+	return f.anyUnread(func(uint32) bool { return true })
+}
+
+func (f *Function) anyUnread(counts func(vector uint32) bool) bool {
+	defer f.memory.contain(panicOnFault())
+	bells := f.doorbells()
+	for _, cq := range f.cqs {
+		if cq == nil || cq.record.interrupts == 0 || !counts(cq.record.vector) {
+			continue
+		}
+		bells.shadow = f.block.registers.shadow.of(cq.id)
+		tail := atomic.LoadUint64(&cq.record.posted) % uint64(cq.size)
+		if head := bells.value(f.memory.table.Load(), cqDoorbell(cq.id)); head != nil && uint64(head.Load()) != tail {
+			return true
+		}
+	}
+	return false
+}
+
+func sqDoorbell(id uint16) int { return 2 * int(id) }
+func cqDoorbell(id uint16) int { return 2*int(id) + 1 }
+
+// doorbells says where a queue's doorbells are. Reaching them may fault.
+type doorbells struct {
+	trapped *[doorbellCount]paddedDoorbell
+	page    []byte
+	events  []byte
+	shadow  shadowPages
+}
+
+func (f *Function) doorbells() doorbells {
+	return doorbells{trapped: &f.block.doorbells, page: f.host.Doorbells, events: f.host.EventIndexes}
+}
+
+// polled reports whether the host can ring without anybody hearing.
+func (d *doorbells) polled() bool { return d.page != nil && d.events == nil }
+
+// register returns a doorbell of BAR0.
+func (d *doorbells) register(index int) *atomic.Uint32 {
+	if d.page != nil {
+		return wordAt(d.page[4*index:])
+	}
+	return &d.trapped[index].Uint32
+}
+
+// value returns the doorbell that counts, or nil while that is not mapped.
+func (d *doorbells) value(t *table, index int) *atomic.Uint32 {
+	if d.shadow.inUse() {
+		return t.word(d.shadow.values()+uint64(4*index), false)
+	}
+	return d.register(index)
+}
+
+// arm asks the host to ring when it moves a doorbell on from seen.
+func (d *doorbells) arm(t *table, index int, seen uint32) {
+	if d.shadow.inUse() {
+		storeIfMapped(t.word(d.shadow.eventIndexes+uint64(4*index), true), seen)
+		seen = d.register(index).Load()
+	}
+	if d.events != nil {
+		wordAt(d.events[4*index:]).Store(seen)
+	}
+}
+
+// set gives a doorbell a value, wherever the host might leave an older one.
+func (d *doorbells) set(t *table, index int, value uint32) {
+	if d.shadow.inUse() {
+		storeIfMapped(t.word(d.shadow.values()+uint64(4*index), true), value)
+	}
+	d.register(index).Store(value)
+	d.arm(t, index, value)
+}
+
+func storeIfMapped(word *atomic.Uint32, value uint32) {
+	if word != nil {
+		word.Store(value)
+	}
+}
+
+func wordAt(b []byte) *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Pointer((*[4]byte)(b))) }

@@ -1,0 +1,82 @@
+package npi
+
+import (
+	"encoding/binary"
+
+	"github.com/npid-project/npid/npi/internal/crash"
+	"github.com/npid-project/npid/nvme"
+)
+
+// The last dword of a completion holds the command's id, the phase and the status.
+const (
+	completionTagOffset = 12
+	phaseBit            = 1 << 16
+	statusShift         = 17
+)
+
+// seekTail works the tail and the phase out from the record.
+func (cq *completionQueue) seekTail() {
+	laps, tail := cq.record.posted/uint64(cq.size), cq.record.posted%uint64(cq.size)
+	cq.tail, cq.phase = uint32(tail), uint32(1-laps%2)*phaseBit
+}
+
+// flush posts the turn's completions, with one interrupt.
+func (cq *completionQueue) flush() {
+	if len(cq.done) > 0 && (cq.mode == modeServing || cq.mode == modeDraining) {
+		if posted := cq.postDone(); posted > 0 {
+			cq.done = append(cq.done[:0], cq.done[posted:]...)
+			cq.interrupt()
+			cq.task.Activate() // Slots are free, and the host is likely to submit more.
+		}
+	}
+	if len(cq.waiters) > 0 {
+		cq.runWaiters()
+	}
+}
+
+// postDone stops early if the queue is not mapped.
+func (cq *completionQueue) postDone() (posted int) {
+	defer cq.memory.contain(panicOnFault())
+	t := cq.memory.table.Load()
+	for _, r := range cq.done {
+		entry := t.resolve(cq.address+uint64(cq.tail)*nvme.CompletionBytes, nvme.CompletionBytes, true)
+		if entry == nil || cq.after(cq.tail) == cq.head { // It is full only if the head went back during a restart.
+			break
+		}
+		cq.post(r, (*[nvme.CompletionBytes]byte)(entry))
+		posted++
+	}
+	return posted
+}
+
+func (cq *completionQueue) post(r *request, entry *[nvme.CompletionBytes]byte) {
+	s := r.slot
+	s.position = cq.record.posted
+	s.state = slotPosting
+	crash.Point()
+
+	binary.LittleEndian.PutUint64(entry[:], s.result)
+	binary.LittleEndian.PutUint32(entry[8:], uint32(r.sq.id)<<16|r.sq.head)
+	wordAt(entry[completionTagOffset:]).Store(uint32(s.status)<<statusShift | cq.phase | uint32(s.command.CID))
+	crash.Point()
+
+	cq.record.posted++
+	crash.Point()
+	if cq.tail = cq.after(cq.tail); cq.tail == 0 {
+		cq.phase ^= phaseBit
+	}
+	cq.retire(r)
+}
+
+func (cq *completionQueue) retire(r *request) {
+	r.slot.state = slotFree
+	crash.Point()
+	cq.free = append(cq.free, r)
+}
+
+func (cq *completionQueue) interrupt() {
+	if cq.raise != nil {
+		cq.interrupts.Add(1) // Also a barrier: whoever replaces the vector's sink next will see the completions.
+		cq.raise(cq.poller, int(cq.record.vector))
+	}
+}

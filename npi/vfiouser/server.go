@@ -1,0 +1,232 @@
+package vfiouser
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
+
+	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/npi"
+)
+
+// Doorbells says how a host rings doorbells.
+type Doorbells string
+
+// The choices. The empty string means DoorbellsAuto.
+const (
+	// DoorbellsAuto is DoorbellsMapped for SPDK's client, and DoorbellsTrapped for any other.
+	DoorbellsAuto Doorbells = "auto"
+	// DoorbellsTrapped has doorbells come as messages, so that an idle function costs nothing.
+	DoorbellsTrapped Doorbells = "trapped"
+	// DoorbellsMapped gives the client a page to write them to, which is polled.
+	DoorbellsMapped Doorbells = "mapped"
+)
+
+const acceptRetry = 100 * time.Millisecond
+
+// Options sets up a server.
+type Options struct {
+	Doorbells Doorbells
+}
+
+// Server serves one function to one client at a time. No poller may call its methods.
+type Server struct {
+	function   *npi.Function
+	home       *poller.Poller
+	log        *zap.Logger
+	options    Options
+	path       string
+	store      store
+	signallers map[*poller.Poller]*signaller
+	listener   int
+	end        sync.Once
+
+	// The rest belongs to the home poller.
+	state       *state
+	watch       *poller.Watch
+	acceptTimer *poller.Timer
+	connection  *connection
+	stopped     func() // if set, no more messages are handled, and it is called whenever nothing is under way
+}
+
+// Serve listens at path, in a folder that exists. If the function's store holds
+// a predecessor's listener and connection, it carries on with those. Unless
+// Serve fails, the server owns the function from then on.
+func Serve(f *npi.Function, path string, options Options) (*Server, error) {
+	options.Doorbells = cmp.Or(options.Doorbells, DoorbellsAuto)
+	if d := options.Doorbells; d != DoorbellsAuto && d != DoorbellsTrapped && d != DoorbellsMapped {
+		return nil, fmt.Errorf("doorbells must be auto, trapped or mapped, not %q", d)
+	}
+	config := f.Config()
+	s := &Server{
+		function: f, home: config.Home, log: config.Log, options: options, path: path,
+		store: store{all: config.Store, prefix: config.Name + ".vfio-user."},
+		state: stateOf(f),
+	}
+	var err error
+	if s.listener, err = openListener(path, s.store); err != nil {
+		return nil, fmt.Errorf("listen at %s: %w", path, err)
+	}
+	s.openSignallers(append([]*poller.Poller{s.home}, config.Pollers...))
+	s.home.Call(func() {
+		s.acceptTimer = s.home.NewTimer(func() { s.watch.Want(poller.Readable) })
+		s.watch, err = s.home.Watch(s.listener, 0, func(poller.Ready) { s.accept() })
+	})
+	if err != nil {
+		s.release()
+		return nil, fmt.Errorf("listen at %s: %w", path, err)
+	}
+	s.adopt()
+	return s, nil
+}
+
+func (s *Server) openSignallers(pollers []*poller.Poller) {
+	s.signallers = map[*poller.Poller]*signaller{}
+	var failure error
+	for _, p := range pollers {
+		if s.signallers[p] == nil {
+			var err error
+			s.signallers[p], err = newSignaller()
+			failure = cmp.Or(failure, err)
+		}
+	}
+	if failure != nil {
+		s.log.Warn("signalling interrupts with plain writes, which a hostile client could block", zap.Error(failure))
+	}
+}
+
+// adopt carries on with a predecessor's client, or else clears up after it.
+func (s *Server) adopt() {
+	socket, ok := s.store.take(nameSocket)
+	settled := make(chan struct{})
+	s.home.Call(func() {
+		if ok {
+			c := newConnection(s, socket)
+			s.connection = c
+			c.waits++ // Nothing new is stored until the leftovers are gone.
+			if err := c.adopt(); err != nil {
+				c.leave(fmt.Errorf("cannot take it over: %w", err))
+			}
+		} else {
+			s.function.Detach()
+		}
+		s.function.WhenSettled(func() { close(settled) })
+	})
+	<-settled
+	s.store.removeUnclaimed()
+	s.home.Call(func() {
+		s.watch.Want(poller.Readable)
+		if c := s.connection; c != nil {
+			c.resume()
+		}
+	})
+}
+
+func (s *Server) accept() {
+	if s.connection != nil && s.connection.hasHungUp() {
+		s.watch.Want(0) // The newcomer waits until its forerunner is cleared away.
+		s.acceptTimer.Reset(time.Millisecond)
+		return
+	}
+	socket, _, err := unix.Accept4(s.listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+	switch {
+	case errors.Is(err, unix.EAGAIN), errors.Is(err, unix.EINTR):
+	case err != nil:
+		s.log.Error("cannot accept a host", zap.Error(err))
+		s.watch.Want(0)
+		s.acceptTimer.Reset(acceptRetry)
+	case s.connection != nil:
+		s.log.Warn("refused a second host: the function has one")
+		_ = unix.Close(socket)
+	default:
+		s.connection = newConnection(s, socket)
+		s.connection.open()
+	}
+}
+
+func (s *Server) connectionIdle() {
+	if s.stopped != nil {
+		s.stopped()
+	}
+}
+
+// stop returns once no message is being handled, and none will be.
+func (s *Server) stop() {
+	s.untilIdle(func() {
+		s.watch.Stop()
+		s.acceptTimer.Stop()
+	})
+}
+
+func (s *Server) untilIdle(first func()) {
+	idle := make(chan struct{})
+	s.home.Call(func() {
+		s.stopped = sync.OnceFunc(func() { close(idle) })
+		first()
+		if s.connection == nil {
+			s.stopped()
+		} else {
+			s.connection.run()
+		}
+	})
+	<-idle
+}
+
+// Close disconnects the client, and ends the server and its function for good.
+func (s *Server) Close() (err error) {
+	s.end.Do(func() {
+		s.stop()
+		s.untilIdle(func() {
+			if s.connection != nil {
+				s.connection.leave(nil)
+			}
+		})
+		s.function.Close()
+		if err = os.Remove(s.path); errors.Is(err, fs.ErrNotExist) {
+			err = nil
+		}
+		s.store.remove(nameListener)
+		_ = unix.Shutdown(s.listener, unix.SHUT_RDWR)
+		s.release()
+	})
+	return err
+}
+
+// Suspend ends the server and its function, and leaves both for a successor.
+// The client notices only a pause. See [npi.Function.Suspend] for ctx and the error.
+func (s *Server) Suspend(ctx context.Context) (err error) {
+	s.end.Do(func() {
+		s.stop()
+		var c *connection
+		s.home.Call(func() {
+			if c = s.connection; c != nil {
+				c.stopWatching()
+				c.interrupts.stop()
+			}
+		})
+		err = s.function.Suspend(ctx)
+		if c != nil {
+			c.release()
+		}
+		s.release()
+	})
+	return err
+}
+
+func (s *Server) release() {
+	_ = unix.Close(s.listener)
+	for _, signaller := range s.signallers {
+		signaller.close()
+	}
+}
+
+// Status describes the function.
+func (s *Server) Status() npi.Status { return s.function.Status() }
