@@ -28,6 +28,11 @@ func (c *Cipher) tweakAt(offset int) xts.Tweak {
 	return c.First.Advance(c.Step, uint64(offset/c.UnitBytes))
 }
 
+// encryptAndDigest is apply for OpEncrypt that also adds the ciphertext to crc.
+func (c *Cipher) encryptAndDigest(dst, src []byte, offset int, crc uint32) uint32 {
+	return c.Key.EncryptCRC32C(dst, src, c.UnitBytes, c.tweakAt(offset), c.Step, crc)
+}
+
 // apply runs op over whole blocks that start offset bytes into the step.
 func (c *Cipher) apply(op Op, dst, src []byte, offset int) {
 	if op == OpEncrypt {

@@ -10,7 +10,7 @@
 //	read:   region <- copy <- decrypt <- CRC-32C <- bound buffer
 //
 // A [Driver] sees the whole chain, so it can drop the copy and digest the data
-// while it is in the cache.
+// while it is in the cache. A channel can change its driver under load.
 //
 // A [Channel], its [Pool] and its sequences belong to one goroutine. Between
 // Finish and its callback the sequence, the region and the bound buffer belong

@@ -5,7 +5,7 @@ import (
 	"runtime/debug"
 )
 
-// pieceBytes is how much is enciphered before it is digested: source and result both fit a level 1 cache.
+// pieceBytes is how much is moved before it is digested: source and result both fit a level 1 cache.
 const pieceBytes = 16 << 10
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
@@ -15,95 +15,109 @@ func Inline() Driver { return inlineDriver{} }
 
 type inlineDriver struct{}
 
-func (inlineDriver) Name() string                 { return "inline" }
+func (inlineDriver) Name() string { return "inline" }
+
+// Open serves drivers that wrap this one. A channel calls the software directly.
 func (inlineDriver) Open(func()) (Context, error) { return new(inlineContext), nil }
 
-type inlineContext struct {
-	block [MaxBlockBytes]byte // holds a block that the region cuts in two
+type inlineContext struct{ software }
+
+func (*inlineContext) Poll() int { return 0 }
+func (*inlineContext) Drain()    {}
+func (*inlineContext) Close()    {}
+
+func (c *inlineContext) Submit(s *Sequence) {
+	err := c.run(s, s.held)
+	s.Complete(s.crc, err)
 }
 
-func (c *inlineContext) Submit(s *Sequence) { s.Complete(c.run(s)) }
-func (*inlineContext) Poll() int            { return 0 }
-func (*inlineContext) Drain()               {}
-func (*inlineContext) Close()               {}
+// software runs sequences on the caller's core.
+type software struct {
+	block [MaxBlockBytes]byte // holds the plaintext of a block that the region cuts
+}
 
-func (c *inlineContext) run(s *Sequence) (crc uint32, err error) {
+// run does some stages of s, and leaves any digest in s.crc.
+func (w *software) run(s *Sequence, some stages) (err error) {
 	if s.region != nil {
 		defer s.region.contain(&err, debug.SetPanicOnFault(true))
 	}
-	if s.reversed {
-		return c.toRegion(s)
+	moves, digests := some&moveStage != 0, some&digestStage != 0
+	switch {
+	case moves && !s.reversed:
+		if err := w.toBuffer(s, digests); err != nil {
+			return err
+		}
+	case digests:
+		s.crc = crc32.Update(0, castagnoli, s.buffer)
 	}
-	return c.fromRegion(s)
-}
-
-func (c *inlineContext) fromRegion(s *Sequence) (crc uint32, err error) {
-	source := s.region.seek(s.regionOffset)
-	for offset := 0; offset < s.size; offset += pieceBytes {
-		piece := s.buffer[offset:min(offset+pieceBytes, s.size)]
-		switch {
-		case s.region != nil && s.cipherOp != 0:
-			err = cipherFrom(s, &source, piece, offset)
-		case s.region != nil:
-			err = source.read(piece)
-		case s.cipherOp != 0:
-			s.cipher.apply(s.cipherOp, piece, piece, offset)
-		}
-		if err != nil {
-			return 0, err
-		}
-		if s.digests {
-			crc = crc32.Update(crc, castagnoli, piece)
-		}
+	if digests && s.checks && s.crc != s.wantCRC {
+		return ErrDigest
 	}
-	if s.checks && crc != s.wantCRC {
-		return crc, ErrDigest
-	}
-	return crc, nil
-}
-
-// cipherFrom fills dst, which starts offset bytes into the sequence. It drops
-// the copy except for a block that the region cuts.
-func cipherFrom(s *Sequence, source *cursor, dst []byte, offset int) error {
-	blockBytes := s.cipher.BlockBytes
-	for len(dst) > 0 {
-		src := source.peek(len(dst), false)
-		n := len(src) &^ (blockBytes - 1)
-		if n > 0 {
-			source.skip(n)
-		} else {
-			n, src = blockBytes, dst
-			if err := source.read(dst[:n]); err != nil {
-				return err
-			}
-		}
-		s.cipher.apply(s.cipherOp, dst[:n], src[:n], offset)
-		dst, offset = dst[n:], offset+n
+	if moves && s.reversed { // Last, so that damaged data never reaches the region.
+		return w.fromBuffer(s)
 	}
 	return nil
 }
 
-// toRegion digests everything first, so that damaged data never reaches the region.
-func (c *inlineContext) toRegion(s *Sequence) (crc uint32, err error) {
-	if s.digests {
-		crc = crc32.Update(0, castagnoli, s.buffer)
-		if s.checks && crc != s.wantCRC {
-			return crc, ErrDigest
+// toBuffer fills the bound buffer piece by piece, and digests each while it is in the cache.
+func (w *software) toBuffer(s *Sequence, digests bool) error {
+	source := s.region.seek(s.regionOffset)
+	var crc uint32
+	for offset := 0; offset < s.size; {
+		dst := s.buffer[offset:min(offset+pieceBytes, s.size)]
+		if s.cipherOp == 0 {
+			if err := source.read(dst); err != nil {
+				return err
+			}
+		} else {
+			src, err := w.nextBlocks(s, &source, dst)
+			if err != nil {
+				return err
+			}
+			dst = dst[:len(src)]
+			if digests && s.cipherOp == OpEncrypt {
+				crc = s.cipher.encryptAndDigest(dst, src, offset, crc)
+				offset += len(dst)
+				continue
+			}
+			s.cipher.apply(s.cipherOp, dst, src, offset)
 		}
+		if digests {
+			crc = crc32.Update(crc, castagnoli, dst)
+		}
+		offset += len(dst)
 	}
-	sink := s.region.seek(s.regionOffset)
-	switch {
-	case s.region != nil && s.cipherOp != 0:
-		err = c.cipherTo(s, &sink)
-	case s.region != nil:
-		err = sink.write(s.buffer)
-	case s.cipherOp != 0:
-		s.cipher.apply(s.cipherOp, s.buffer, s.buffer, 0)
+	if digests {
+		s.crc = crc
 	}
-	return crc, err
+	return nil
 }
 
-func (c *inlineContext) cipherTo(s *Sequence, sink *cursor) error {
+// nextBlocks returns the cipher's input for as much of dst as is contiguous. It
+// copies only a block that the region cuts, and never into dst: the bound buffer
+// may be the storage itself, which must not see plaintext.
+func (w *software) nextBlocks(s *Sequence, source *cursor, dst []byte) ([]byte, error) {
+	if s.region == nil {
+		return dst, nil
+	}
+	src := source.peek(len(dst), false)
+	if n := len(src) &^ (s.cipher.BlockBytes - 1); n > 0 {
+		source.skip(n)
+		return src[:n], nil
+	}
+	src = w.block[:s.cipher.BlockBytes]
+	return src, source.read(src)
+}
+
+func (w *software) fromBuffer(s *Sequence) error {
+	if s.region == nil {
+		s.cipher.apply(s.cipherOp, s.buffer, s.buffer, 0)
+		return nil
+	}
+	sink := s.region.seek(s.regionOffset)
+	if s.cipherOp == 0 {
+		return sink.write(s.buffer)
+	}
 	blockBytes := s.cipher.BlockBytes
 	for offset := 0; offset < s.size; {
 		src := s.buffer[offset:]
@@ -114,8 +128,8 @@ func (c *inlineContext) cipherTo(s *Sequence, sink *cursor) error {
 			offset += n
 			continue
 		}
-		s.cipher.apply(s.cipherOp, c.block[:blockBytes], src[:blockBytes], offset)
-		if err := sink.write(c.block[:blockBytes]); err != nil {
+		s.cipher.apply(s.cipherOp, w.block[:blockBytes], src[:blockBytes], offset)
+		if err := sink.write(w.block[:blockBytes]); err != nil {
 			return err
 		}
 		offset += blockBytes

@@ -31,8 +31,11 @@ type Sequence struct {
 	channel *Channel
 	region  *Region
 	buffer  []byte
-	done    func(error) // set from Finish to Complete
+	done    func(error) // set from Finish until it is called
 	cipher  Cipher
+
+	next *Sequence // in the channel's line of those that have run
+	err  error
 
 	size         int
 	regionOffset int
@@ -42,6 +45,8 @@ type Sequence struct {
 	steps    [3]Op
 	count    uint8
 	cipherOp Op
+	held     stages // what the driver has been given, and has not completed
+	after    stages // what software runs once the driver is done
 	digests  bool
 	checks   bool
 	reversed bool
@@ -64,6 +69,7 @@ func (s *Sequence) BeginSlice(whole *Sequence, offset, size int) {
 	}
 	*s = *whole
 	s.buffer, s.done, s.size = nil, nil, size
+	s.next, s.err, s.held, s.after = nil, nil, 0, 0
 	s.regionOffset += offset
 	if s.cipherOp != 0 {
 		if (offset|size)&(s.cipher.BlockBytes-1) != 0 {
