@@ -1,43 +1,275 @@
 package remote
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"slices"
+	"sync"
+	"time"
 
+	"github.com/google/uuid"
 	"go.uber.org/zap"
 
-	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/internal/linkwatch"
 	"github.com/npid-project/npid/internal/poller"
+)
+
+var errClosed = fmt.Errorf("%w: the fabric is closed", ErrUnreachable)
+
+const (
+	// maxSightings bounds the memory of where namespaces were seen.
+	maxSightings = 1 << 16
+	// unknownFenceTime serves an Identity that has none. It covers a keep-alive timeout of 10 s.
+	unknownFenceTime = 30 * time.Second
 )
 
 // Config sets up a Fabric.
 type Config struct {
-	Pollers  []*poller.Poller // in the order of their Index
-	Log      *zap.Logger
-	Settings func(Target) Settings // must not block; nil gives the defaults
+	Pollers []*poller.Poller
+	Log     *zap.Logger
+	// Links, if set, ends a connection as soon as its link or route goes, and
+	// retries as soon as that returns.
+	Links *linkwatch.Watcher
+	// Settings must not block or call the fabric. nil gives the defaults.
+	Settings func(Target) Settings
 }
 
 // Fabric is a process's connections to remote targets. Any goroutine but a poller may call it.
-type Fabric struct{}
+type Fabric struct {
+	config  Config
+	workers []*worker
+	ctx     context.Context // ends with Close
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+
+	// A simulation replaces these.
+	dial       func(ctx context.Context, network, address string) (net.Conn, error)
+	jitterSeed uint64
+
+	mu          sync.Mutex
+	volumes     map[[16]byte]*Volume // nil while Attach searches
+	paths       map[linkKey][]*path  // those of one key differ in their settings
+	directories map[linkKey][]*directory
+	discovered  news                // a discovery service answered or failed
+	sightings   map[[16]byte]string // the subsystem where each id was last seen
+	routesMade  uint64
+}
 
 // NewFabric returns a fabric with no connections.
-func NewFabric(Config) *Fabric { return new(Fabric) }
+func NewFabric(config Config) *Fabric {
+	if config.Log == nil {
+		config.Log = zap.NewNop()
+	}
+	if config.Settings == nil {
+		config.Settings = func(Target) Settings { return Settings{} }
+	}
+	f := &Fabric{
+		config: config, jitterSeed: rand.Uint64(),
+		volumes: map[[16]byte]*Volume{}, sightings: map[[16]byte]string{},
+		paths: map[linkKey][]*path{}, directories: map[linkKey][]*directory{},
+	}
+	f.ctx, f.cancel = context.WithCancel(context.Background())
+	for index, p := range config.Pollers {
+		f.workers = append(f.workers, newWorker(p, index))
+	}
+	return f
+}
 
-// Attach finds a volume, and returns once it takes I/O.
-func (*Fabric) Attach(context.Context, Spec) (*Volume, error) { return nil, errors.ErrUnsupported }
+// Close ends every connection, without waiting for fences or for commands in flight.
+func (f *Fabric) Close() {
+	f.mu.Lock() // Nothing starts a goroutine from here on.
+	f.cancel()
+	f.discovered.announce()
+	f.mu.Unlock()
+	f.running.Wait()
+}
 
-// Restore opens a volume that was attached before, without waiting for the network.
-func (*Fabric) Restore(Spec, Identity, bool) (*Volume, error) { return nil, errors.ErrUnsupported }
+// Attach finds a volume, and returns once a path to it is live. Other paths may still be connecting.
+func (f *Fabric) Attach(ctx context.Context, spec Spec) (*Volume, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if err := f.claim(&spec); err != nil {
+		return nil, err
+	}
+	search := f.newSearch(&spec)
+	f.mu.Unlock()
+	found, err := search.run(ctx)
+	f.mu.Lock()
+	var v *Volume
+	if err == nil {
+		v = f.open(spec, found.identity())
+	}
+	search.release()
+	if err == nil {
+		if err = v.awaitRoute(ctx); err != nil {
+			v.leave()
+		}
+	}
+	if err != nil {
+		delete(f.volumes, spec.ID)
+		return nil, err
+	}
+	return v, nil
+}
 
-// Close ends every connection, without waiting for fences.
-func (*Fabric) Close() {}
+// Restore opens a volume that was attached before, without waiting for the
+// network: I/O waits instead. If fenced, writes from the earlier process may
+// still land anywhere, so reads and writes are held for the fence time.
+func (f *Fabric) Restore(spec Spec, identity Identity, fenced bool) (*Volume, error) {
+	if err := identity.check(&spec); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrInvalid, err)
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if err := f.claim(&spec); err != nil {
+		return nil, err
+	}
+	v := f.open(spec, identity)
+	if fenced {
+		v.fenceReplay(everyBlock)
+	}
+	return v, nil
+}
 
-// Volume is a remote namespace, as a block device.
-type Volume struct{ bdev.Device }
+func (id *Identity) check(spec *Spec) error {
+	switch {
+	case id.NGUID != spec.ID && id.UUID != spec.ID:
+		return errors.New("the stored identity is of another volume")
+	case id.SubNQN == "" || spec.SubNQN != "" && spec.SubNQN != id.SubNQN:
+		return fmt.Errorf("the stored identity has the subsystem %q", id.SubNQN)
+	case id.BlockBytes != 512 && id.BlockBytes != 4096, id.Blocks == 0, id.Blocks > maxBlocks:
+		return fmt.Errorf("the stored identity has %d blocks of %d bytes", id.Blocks, id.BlockBytes)
+	}
+	for _, endpoint := range id.Discovered {
+		if err := endpoint.check(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
 
-// Identity returns what to store for Restore.
-func (*Volume) Identity() Identity { return Identity{} }
+// claim validates spec, makes it our own copy with the defaults filled in, and reserves its id.
+func (f *Fabric) claim(spec *Spec) error {
+	if err := spec.Validate(); err != nil {
+		return err
+	}
+	if f.ctx.Err() != nil {
+		return errClosed
+	}
+	if _, taken := f.volumes[spec.ID]; taken {
+		return fmt.Errorf("%w: %s", ErrInUse, uuid.UUID(spec.ID))
+	}
+	f.volumes[spec.ID] = nil
+	spec.Discovery, spec.Paths = canonicalSet(spec.Discovery), canonicalSet(spec.Paths)
+	spec.IOTimeout = cmp.Or(spec.IOTimeout, DefaultIOTimeout)
+	if spec.Settings == nil {
+		spec.Settings = f.config.Settings
+	}
+	return nil
+}
 
-// Status describes the volume now.
-func (*Volume) Status() Status { return Status{} }
-var _, _ = Endpoint.canonical, ANAState.usable
+func canonicalSet(endpoints []Endpoint) (set []Endpoint) {
+	for _, endpoint := range endpoints {
+		if endpoint = endpoint.canonical(); !slices.Contains(set, endpoint) {
+			set = append(set, endpoint)
+		}
+	}
+	return set
+}
+
+func (f *Fabric) acquireDirectories(spec *Spec) (directories []*directory) {
+	for _, endpoint := range spec.Discovery {
+		directories = append(directories, f.acquireDirectory(spec.HostNQN, endpoint, spec.Settings))
+	}
+	return directories
+}
+
+func (f *Fabric) open(spec Spec, identity Identity) *Volume {
+	v := &Volume{fabric: f, spec: spec, blockBytes: identity.BlockBytes, identity: identity}
+	v.identity.Discovered, v.identity.FenceTime = nil, 0
+	v.fences.changed, v.fences.lifted = spec.Fenced, f.wakePollers
+	v.predecessorFence = cmp.Or(identity.FenceTime, unknownFenceTime)
+	v.predecessorGone = time.Now().Add(v.predecessorFence)
+	f.volumes[spec.ID] = v
+	v.directories = f.acquireDirectories(&spec)
+	for _, d := range v.directories {
+		d.volumes = append(d.volumes, v)
+	}
+	for _, endpoint := range spec.Paths {
+		v.join(endpoint)
+	}
+	if len(spec.Discovery) > 0 {
+		for _, endpoint := range identity.Discovered {
+			v.join(endpoint.canonical())
+		}
+	}
+	v.choosePaths()
+	return v
+}
+
+func (found sighting) identity() Identity {
+	ns, s, key := found.namespace, found.session, found.path.key
+	id := Identity{
+		SubNQN: key.subNQN, NGUID: ns.nguid, UUID: ns.uuid, EUI64: ns.eui64, BlockBytes: 1 << ns.format.LBADS,
+		WriteZeroes: s.writeZeroes, Deallocate: s.deallocate, Discovered: []Endpoint{key.endpoint},
+	}
+	id.learn(ns, s)
+	return id
+}
+
+// awaitRoute waits until a path is live, or all have failed.
+func (v *Volume) awaitRoute(ctx context.Context) error {
+	for {
+		var failures []error
+		for _, m := range v.members {
+			switch status := m.status(); status.State {
+			case PathLive:
+				return nil
+			case PathDown, PathRefused:
+				failures = append(failures, status.Err)
+			case PathConnecting:
+			}
+		}
+		if len(failures) == len(v.members) {
+			return mostTelling(failures)
+		}
+		if err := v.fabric.await(ctx, &v.updated); err != nil {
+			return fmt.Errorf("%w: no path to volume %s is ready: %w", ErrUnreachable, v, err)
+		}
+	}
+}
+
+// await lets go of the mutex until there is news.
+func (f *Fabric) await(ctx context.Context, n *news) error {
+	next := n.next()
+	f.mu.Unlock()
+	defer f.mu.Lock()
+	select {
+	case <-next:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-f.ctx.Done():
+		return errClosed
+	}
+}
+
+func (f *Fabric) wakePollers() {
+	for _, w := range f.workers {
+		w.wake()
+	}
+}
+
+// sighted remembers where an id was seen, to spare a later Attach that names no subsystem from trying them all.
+func (f *Fabric) sighted(id [16]byte, subNQN string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if len(f.sightings) == maxSightings {
+		clear(f.sightings)
+	}
+	f.sightings[id] = subNQN
+}

@@ -1,6 +1,12 @@
 package remote
 
-import "time"
+import (
+	"time"
+
+	"github.com/npid-project/npid/internal/dhchap"
+	"github.com/npid-project/npid/internal/nvmekey"
+	"github.com/npid-project/npid/tcp"
+)
 
 // Target is a controller about to be connected.
 type Target struct {
@@ -14,9 +20,36 @@ type Settings struct {
 	// Interface and Source apply to endpoints that name neither.
 	Interface string
 	Source    string
+	// HostID is derived from the host NQN if it is zero.
+	HostID [16]byte
 
 	// FenceTime is how long after a controller is given up its writes may
 	// still land. Zero derives it from the keep-alive timeout. Set it only for
 	// a target that ends a lost controller's commands sooner by itself.
 	FenceTime time.Duration
+
+	// The rest are as in tcp.Options.
+	HeaderDigest   tcp.DigestPolicy
+	DataDigest     tcp.DigestPolicy
+	KeepAlive      time.Duration
+	AdminTimeout   time.Duration
+	CommandTimeout time.Duration
+	QueueDepth     int
+	Auth           *dhchap.Config
+	TLS            *nvmekey.TLS
+}
+
+// fenceTime is how long a controller that hears no more from us may go on
+// writing. Its keep-alive timer
+// may have just been restarted, and a traffic-based one runs a period longer.
+func (s *Settings) fenceTime(info *tcp.Info) time.Duration {
+	if s.FenceTime > 0 {
+		return s.FenceTime
+	}
+	const ctrattTrafficBasedKeepAlive = 1 << 6
+	periods := time.Duration(2)
+	if info.Identify.CTRATT&ctrattTrafficBasedKeepAlive != 0 {
+		periods = 3
+	}
+	return periods*info.KeepAlive + time.Duration(info.Identify.CQT)*time.Millisecond
 }

@@ -55,7 +55,7 @@ type Spec struct {
 }
 
 // DefaultIOTimeout lies inside the 30 seconds that Linux gives a command.
-const DefaultIOTimeout = 25 * time.Second
+const DefaultIOTimeout = 27 * time.Second
 
 // Validate reports what is wrong with the spec, if anything, as an ErrInvalid.
 func (s *Spec) Validate() error {
@@ -184,6 +184,6 @@ type Identity struct {
 	WriteCache  bool          `json:"write_cache"`
 	WriteZeroes bool          `json:"write_zeroes"`
 	Deallocate  bool          `json:"deallocate"`
-	FenceTime   time.Duration `json:"fence_time"` // the longest of any path so far
+	FenceTime   time.Duration `json:"fence_time"` // the longest of any path
 	Discovered  []Endpoint    `json:"discovered"` // tried while discovery is down
 }

@@ -1,5 +1,7 @@
 package remote
 
+import "fmt"
+
 // Status describes a volume at one moment.
 type Status struct {
 	State     State
@@ -15,7 +17,7 @@ type State string
 
 // The states of a volume.
 const (
-	Connecting State = "connecting" // no path has worked or failed yet
+	Connecting State = "connecting" // no path takes I/O, but one is about to
 	Online     State = "online"
 	Degraded   State = "degraded" // some path works, and some has failed
 	Offline    State = "offline"  // no path takes I/O
@@ -48,7 +50,7 @@ type PathState string
 
 // The states of a path.
 const (
-	PathConnecting PathState = "connecting" // and has not failed yet
+	PathConnecting PathState = "connecting" // for the first time, or checking the namespace
 	PathLive       PathState = "live"
 	PathDown       PathState = "down"    // it is being retried
 	PathRefused    PathState = "refused" // connected, but the namespace is missing or is another
@@ -92,3 +94,74 @@ func (s ANAState) String() string {
 }
 
 func (s ANAState) usable() bool { return s == ANAOptimized || s == ANANonOptimized }
+
+// Status describes the volume now. It waits for no poller and no target.
+func (v *Volume) Status() Status {
+	status := Status{Fences: int(v.fences.count.Load()), Counters: Counters{
+		Retries:         v.counters.retries.Load(),
+		Timeouts:        v.counters.timeouts.Load(),
+		DigestErrors:    v.counters.digestErrors.Load(),
+		FencedWrites:    v.counters.fencedWrites.Load(),
+		UnflushedLosses: v.counters.unflushedLosses.Load(),
+	}}
+	v.fabric.mu.Lock()
+	defer v.fabric.mu.Unlock()
+	for _, m := range v.members {
+		status.Paths = append(status.Paths, m.status())
+	}
+	for _, d := range v.directories {
+		for _, s := range d.services {
+			status.Discovery = append(status.Discovery, DiscoveryStatus{s.key.endpoint, s.connected, s.err})
+		}
+	}
+	status.State, status.Err = summarize(status.Paths)
+	if len(status.Paths) == 0 {
+		status.State, status.Err = Offline, fmt.Errorf("%w: no path is known", ErrUnreachable)
+	}
+	return status
+}
+
+func (m *member) status() PathStatus {
+	p := m.path
+	status := PathStatus{
+		Endpoint: p.key.endpoint, Discovered: m.discovered(),
+		State: PathConnecting, Err: p.err, Reconnects: max(p.sessions, 1) - 1,
+	}
+	switch {
+	case m.route != nil:
+		status.State, status.ANA, status.NSID = PathLive, m.route.state(), m.route.nsid
+	case m.refusal != nil:
+		status.State, status.Err = PathRefused, m.refusal
+	case p.err != nil && p.session == nil:
+		status.State = PathDown
+	}
+	return status
+}
+
+func summarize(paths []PathStatus) (State, error) {
+	var failures []error
+	var working, connecting, standing int
+	for _, p := range paths {
+		switch {
+		case p.State == PathConnecting:
+			connecting++
+		case p.State != PathLive:
+			failures = append(failures, p.Err)
+		case p.ANA.usable():
+			working++
+		default:
+			standing++
+		}
+	}
+	switch {
+	case working > 0 && len(failures) == 0:
+		return Online, nil
+	case working > 0:
+		return Degraded, mostTelling(failures)
+	case connecting > 0:
+		return Connecting, mostTelling(failures)
+	case standing > 0:
+		failures = append(failures, fmt.Errorf("%w: no live path has an ANA state that allows I/O", ErrUnreachable))
+	}
+	return Offline, mostTelling(failures)
+}

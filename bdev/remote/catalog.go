@@ -1,0 +1,176 @@
+package remote
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/google/uuid"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/npid-project/npid/tcp"
+)
+
+// parallelCommands is how many admin commands a scan or a check keeps in flight.
+const parallelCommands = 8
+
+// catalog finds namespaces on one controller by NGUID or UUID. It remembers
+// what it has seen, so that finding each of n namespaces takes O(n) commands in
+// all, but only to know where to look: every answer is freshly identified.
+type catalog struct {
+	controller *tcp.Controller
+	seen       func(id [16]byte)
+	scanning   chan struct{} // holds a token during a scan
+
+	mu     sync.Mutex
+	byNSID map[uint32]*namespace
+	byID   map[[16]byte][]uint32
+}
+
+func newCatalog(controller *tcp.Controller, seen func(id [16]byte)) *catalog {
+	return &catalog{
+		controller: controller, seen: seen, scanning: make(chan struct{}, 1),
+		byNSID: map[uint32]*namespace{}, byID: map[[16]byte][]uint32{},
+	}
+}
+
+// find returns the namespace that bears id, trying hint first unless it is
+// zero. If thorough, it does not rely on events to tell it what has changed.
+func (c *catalog) find(ctx context.Context, id [16]byte, hint uint32, thorough bool) (*namespace, error) {
+	if hint != 0 {
+		if ns, err := c.identify(ctx, hint); err != nil || ns.bears(id) {
+			return ns, err
+		}
+	}
+	if ns, err := c.recall(ctx, id); ns != nil || err != nil {
+		return ns, err
+	}
+	select {
+	case c.scanning <- struct{}{}:
+		defer func() { <-c.scanning }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	// The scan that we waited for may have seen it.
+	ns, err := c.recall(ctx, id)
+	if ns == nil && err == nil {
+		ns, err = c.scan(ctx, id, thorough)
+	}
+	if ns == nil && err == nil {
+		err = fmt.Errorf("%w: no namespace has the NGUID or UUID %s", ErrNotFound, uuid.UUID(id))
+	}
+	return ns, err
+}
+
+func (c *catalog) scan(ctx context.Context, id [16]byte, thorough bool) (*namespace, error) {
+	active, err := c.controller.ActiveNamespaces(ctx)
+	if err != nil {
+		return nil, err
+	}
+	var unseen, seen []uint32
+	c.mu.Lock()
+	for _, nsid := range active {
+		if c.byNSID[nsid] == nil {
+			unseen = append(unseen, nsid)
+		} else {
+			seen = append(seen, nsid)
+		}
+	}
+	c.mu.Unlock()
+	if ns, err := c.search(ctx, id, unseen); ns != nil || err != nil || !thorough {
+		return ns, err
+	}
+	return c.search(ctx, id, seen)
+}
+
+func (c *catalog) search(ctx context.Context, id [16]byte, nsids []uint32) (*namespace, error) {
+	err := inParallel(len(nsids), func(i int) error {
+		_, err := c.identify(ctx, nsids[i])
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return c.recall(ctx, id)
+}
+
+// recall checks the places where id was last seen. It returns nil if it is in none.
+func (c *catalog) recall(ctx context.Context, id [16]byte) (found *namespace, err error) {
+	c.mu.Lock()
+	places := slices.Sorted(slices.Values(c.byID[id]))
+	c.mu.Unlock()
+	for _, nsid := range places {
+		switch ns, err := c.identify(ctx, nsid); {
+		case err != nil:
+			return nil, err
+		case !ns.bears(id):
+		case found != nil:
+			return nil, fmt.Errorf("%w: namespaces %d and %d both bear the id %s", ErrUnsupported, found.nsid, nsid, uuid.UUID(id))
+		default:
+			found = ns
+		}
+	}
+	return found, nil
+}
+
+func (c *catalog) identify(ctx context.Context, nsid uint32) (*namespace, error) {
+	ns, err := identifyNamespace(ctx, c.controller, nsid)
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.drop(nsid)
+	if ns != nil {
+		c.byNSID[nsid] = ns
+		for _, id := range ns.ids() {
+			c.byID[id] = append(c.byID[id], nsid)
+			c.seen(id)
+		}
+	}
+	return ns, nil
+}
+
+// ids returns the distinct identifiers that a volume can be named by.
+func (ns *namespace) ids() [][16]byte {
+	ids := slices.Compact([][16]byte{ns.nguid, ns.uuid})
+	return slices.DeleteFunc(ids, func(id [16]byte) bool { return id == [16]byte{} })
+}
+
+// forget makes the next scan identify the changed namespaces, or all, again.
+func (c *catalog) forget(changed []uint32, all bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if all {
+		clear(c.byNSID)
+		clear(c.byID)
+	}
+	for _, nsid := range changed {
+		c.drop(nsid)
+	}
+}
+
+func (c *catalog) drop(nsid uint32) {
+	ns := c.byNSID[nsid]
+	if ns == nil {
+		return
+	}
+	delete(c.byNSID, nsid)
+	for _, id := range ns.ids() {
+		c.byID[id] = slices.DeleteFunc(c.byID[id], func(other uint32) bool { return other == nsid })
+		if len(c.byID[id]) == 0 {
+			delete(c.byID, id)
+		}
+	}
+}
+
+// inParallel calls do for each index below count, and returns the first error.
+func inParallel(count int, do func(i int) error) error {
+	group, failed := errgroup.WithContext(context.Background())
+	group.SetLimit(parallelCommands)
+	for i := 0; i < count && failed.Err() == nil; i++ {
+		group.Go(func() error { return do(i) })
+	}
+	return group.Wait()
+}

@@ -1,0 +1,100 @@
+package remote
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"github.com/google/uuid"
+
+	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/tcp"
+)
+
+// refused reports whether err is a status from the controller, which is therefore still there.
+func refused(err error) bool { return errors.As(err, new(nvme.StatusError)) }
+
+// namespace is what Identify says of an active namespace.
+type namespace struct {
+	nsid     uint32
+	nguid    [16]byte
+	uuid     [16]byte
+	eui64    [8]byte
+	format   nvme.LBAFormat
+	blocks   uint64
+	anaGroup uint32
+	readOnly bool
+}
+
+const nsattrWriteProtected = 1 << 0
+
+// identifyNamespace returns nil if nsid is not active.
+func identifyNamespace(ctx context.Context, c *tcp.Controller, nsid uint32) (*namespace, error) {
+	id, err := c.IdentifyNamespace(ctx, nsid)
+	if refused(err) || err == nil && id.NSZE == 0 {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, fmt.Errorf("namespace %d: %w", nsid, err)
+	}
+	ids, err := c.NamespaceIDs(ctx, nsid)
+	if err != nil && c.Err() == nil && ctx.Err() == nil && !errors.Is(err, accel.ErrDigest) {
+		return nil, nil // It has just gone, or its list is malformed. That is no reason to fail its neighbours.
+	}
+	if err != nil {
+		return nil, fmt.Errorf("identifiers of namespace %d: %w", nsid, err)
+	}
+	return &namespace{
+		nsid: nsid, nguid: cmp.Or(id.NGUID, ids.NGUID), uuid: ids.UUID, eui64: cmp.Or(id.EUI64, ids.EUI64),
+		format: id.Format(), blocks: id.NSZE, anaGroup: id.ANAGRPID, readOnly: id.NSATTR&nsattrWriteProtected != 0,
+	}, nil
+}
+
+func (ns *namespace) bears(id [16]byte) bool { return ns != nil && (ns.nguid == id || ns.uuid == id) }
+
+// blockBytes fails for a format whose blocks cannot be passed to a host as they are.
+func (ns *namespace) blockBytes() (int, error) {
+	switch {
+	case ns.format.MS != 0:
+		return 0, fmt.Errorf("%w: namespace %d has %d bytes of metadata in each block", ErrUnsupported, ns.nsid, ns.format.MS)
+	case ns.format.LBADS != 9 && ns.format.LBADS != 12:
+		return 0, fmt.Errorf("%w: namespace %d has blocks of 2^%d bytes, not 512 or 4096", ErrUnsupported, ns.nsid, ns.format.LBADS)
+	case ns.blocks > maxBlocks:
+		return 0, fmt.Errorf("%w: namespace %d claims %d blocks", ErrUnsupported, ns.nsid, ns.blocks)
+	}
+	return 1 << ns.format.LBADS, nil
+}
+
+// maxBlocks keeps byte offsets within an int64.
+const maxBlocks = 1 << 50
+
+// check compares ns with what was pinned. An identifier that the target has gained since is no mismatch.
+func (ns *namespace) check(pinned *Identity) error {
+	blockBytes, err := ns.blockBytes()
+	switch {
+	case pinned.NGUID != [16]byte{} && pinned.NGUID != ns.nguid:
+		return fmt.Errorf("%w: NSID %d has NGUID %x, not %x", ErrChanged, ns.nsid, ns.nguid, pinned.NGUID)
+	case pinned.UUID != [16]byte{} && pinned.UUID != ns.uuid:
+		return fmt.Errorf("%w: NSID %d has UUID %s, not %s", ErrChanged, ns.nsid, uuid.UUID(ns.uuid), uuid.UUID(pinned.UUID))
+	case pinned.EUI64 != [8]byte{} && pinned.EUI64 != ns.eui64:
+		return fmt.Errorf("%w: NSID %d has EUI-64 %x, not %x", ErrChanged, ns.nsid, ns.eui64, pinned.EUI64)
+	case err == nil && blockBytes != pinned.BlockBytes:
+		return fmt.Errorf("%w: NSID %d has blocks of %d bytes, not %d", ErrChanged, ns.nsid, blockBytes, pinned.BlockBytes)
+	}
+	return err
+}
+
+// changedNamespaces reads and clears the log of that name. all means that it does not say which changed.
+func changedNamespaces(ctx context.Context, c *tcp.Controller) (changed []uint32, all bool, err error) {
+	log := make([]byte, nvme.IdentifyBytes)
+	if err := c.ReadLog(ctx, nvme.LogChangedNamespaces, nvme.AllNamespaces, log); err != nil && !refused(err) {
+		return nil, false, err
+	}
+	for ; len(log) > 0 && binary.LittleEndian.Uint32(log) != 0; log = log[nsidBytes:] {
+		changed = append(changed, binary.LittleEndian.Uint32(log))
+	}
+	return changed, len(changed) == 0 || changed[0] == nvme.AllNamespaces, nil
+}

@@ -1,0 +1,139 @@
+package remote
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+
+	"github.com/npid-project/npid/tcp"
+)
+
+// path is one address of a subsystem, for one host NQN. All volumes there
+// share it. The fabric's mutex guards it.
+type path struct {
+	link
+	work signal // there is something to check
+
+	users    int
+	members  []*member
+	session  *session // nil while it is down
+	sessions uint64
+	settled  news // a connect succeeded, or the path failed
+}
+
+func (f *Fabric) acquirePath(key linkKey, settings func(Target) Settings) *path {
+	wanted := settings(key.target())
+	for _, p := range f.paths[key] {
+		if reflect.DeepEqual(p.settings, wanted) {
+			p.users++
+			return p
+		}
+	}
+	p := &path{work: newSignal(), users: 1}
+	f.paths[key] = append(f.paths[key], p)
+	p.start(f, key, wanted, p)
+	return p
+}
+
+func (p *path) release() {
+	if p.users--; p.users > 0 {
+		return
+	}
+	p.stop()
+	if removeFrom(p.fabric.paths, p.key, p); len(p.fabric.paths) == 0 {
+		clear(p.fabric.sightings)
+	}
+}
+
+// admit turns one hold on the path into a membership.
+func (p *path) admit(v *Volume) *member {
+	m := &member{volume: v, path: p}
+	p.members = append(p.members, m)
+	p.work.raise()
+	return m
+}
+
+func (p *path) dismiss(m *member) {
+	p.members, m.dismissed = without(p.members, m), true
+	p.release()
+}
+
+// serve implements linkUser.
+func (p *path) serve(ctx context.Context) error {
+	s, err := openSession(ctx, p)
+	if err != nil {
+		return err
+	}
+	defer p.onLinkDown(s.fail)()
+	f := p.fabric
+	f.mu.Lock()
+	p.session = s
+	p.sessions++
+	p.settled.announce()
+	f.mu.Unlock()
+
+	err = newWarden(p, s).run(ctx)
+	if ctx.Err() != nil {
+		s.retire(f.ctx)
+	}
+	s.fail(cmp.Or(err, tcp.ErrClosed))
+	return err
+}
+
+// failed implements linkUser.
+func (p *path) failed() {
+	p.session = nil
+	p.settled.announce()
+	for _, m := range p.members {
+		m.withdraw()
+		m.checked, m.refusal = false, nil
+		m.volume.publish()
+	}
+}
+
+// lookUp asks the target for a namespace.
+func (p *path) lookUp(ctx context.Context, id [16]byte) sighting {
+	result := sighting{path: p}
+	for range 2 { // A connection may turn out to have been dead.
+		if result.session, result.err = p.nextSession(ctx, result.session); result.err != nil {
+			break
+		}
+		if result.namespace, result.err = result.session.catalog.find(ctx, id, 0, true); result.err == nil {
+			_, result.err = result.namespace.blockBytes()
+		}
+		if result.err == nil {
+			break
+		}
+		result.err = p.explain(result.err)
+		if result.session.err() == nil {
+			break
+		}
+	}
+	return result
+}
+
+// nextSession returns a session other than dead, or the reason why a fresh attempt gave none.
+func (p *path) nextSession(ctx context.Context, dead *session) (*session, error) {
+	f := p.fabric
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for attempted := false; p.session == nil || p.session == dead; {
+		if attempted && p.session == nil {
+			return nil, p.err
+		}
+		if attempted = p.session == nil; attempted {
+			p.retry.raise()
+		}
+		if err := f.await(ctx, &p.settled); err != nil {
+			return nil, fmt.Errorf("%w: %w", ErrUnreachable, err)
+		}
+	}
+	return p.session, nil
+}
+
+// isRefusal reports whether err is about one namespace, and not about the connection.
+func isRefusal(err error) bool {
+	return errors.Is(err, ErrNotFound) || errors.Is(err, ErrUnsupported) || errors.Is(err, ErrChanged)
+}

@@ -1,0 +1,202 @@
+package remote
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/tcp"
+)
+
+const (
+	cmicReportsANA   = 1 << 3
+	vwcPresent       = 1 << 0
+	healthNotices    = 0x1f // the critical warnings of the SMART log
+	drainPollPeriod  = 5 * time.Millisecond
+	shutdownPatience = 2 * time.Second
+)
+
+// session is a path's controller, from connect to failure.
+type session struct {
+	path       *path
+	controller *tcp.Controller
+	catalog    *catalog
+	work       signal
+
+	fenceTime   time.Duration
+	maxBytes    int
+	writeCache  bool
+	writeZeroes bool
+	deallocate  bool
+
+	queues []*tcp.Queue // by poller; set once, before the first route
+	health health       // the warden writes it with the fabric's mutex held
+
+	// holds counts the reasons to send no I/O: namespace events not yet checked, and failure.
+	holds           atomic.Int32
+	namespaceEvents atomic.Int32
+	anaEvent        atomic.Bool
+	healthEvent     atomic.Bool
+
+	cause  atomic.Pointer[error]
+	extras atomic.Pointer[[]*tcp.Controller] // see connectQueues
+}
+
+func openSession(ctx context.Context, p *path) (*session, error) {
+	f := p.fabric
+	c, err := p.connect(ctx, len(f.workers), nvme.NoticeNamespaceChanged|nvme.NoticeANAChanged|healthNotices)
+	if err != nil {
+		return nil, err
+	}
+	info := c.Info()
+	s := &session{
+		path: p, controller: c, work: p.work,
+		catalog:   newCatalog(c, func(id [16]byte) { f.sighted(id, p.key.subNQN) }),
+		fenceTime: p.settings.fenceTime(info), maxBytes: info.MaxTransferBytes,
+		writeCache:  info.Identify.VWC&vwcPresent != 0,
+		writeZeroes: info.Identify.ONCS&nvme.ONCSWriteZeroes != 0,
+		deallocate:  info.Identify.ONCS&nvme.ONCSDatasetManagement != 0,
+	}
+	s.extras.Store(new([]*tcp.Controller))
+	f.running.Go(s.relayEvents)
+	return s, nil
+}
+
+func (s *session) reportsANA() bool { return s.controller.Info().Identify.CMIC&cmicReportsANA != 0 }
+
+// relayEvents stops I/O at a namespace event even while the warden is busy.
+func (s *session) relayEvents() {
+	for {
+		select {
+		case event := <-s.controller.Events():
+			switch event.LogPage() {
+			case nvme.LogChangedNamespaces:
+				s.holds.Add(1)
+				s.namespaceEvents.Add(1)
+			case nvme.LogANA:
+				s.anaEvent.Store(true)
+			case nvme.LogSMART:
+				s.healthEvent.Store(true)
+			}
+			s.work.raise()
+		case <-s.controller.Done():
+			s.fail(s.controller.Err())
+			return
+		}
+	}
+}
+
+// fail ends the session. Any goroutine may call it, and when it returns no keep-alive is sent any more.
+func (s *session) fail(err error) {
+	s.holds.Add(1)
+	s.cause.CompareAndSwap(nil, &err)
+	s.controller.Close()
+	for _, extra := range *s.extras.Load() {
+		extra.Close()
+	}
+}
+
+// err returns why the session has ended, or nil.
+func (s *session) err() error {
+	if cause := s.cause.Load(); cause != nil {
+		return *cause
+	}
+	return s.controller.Err()
+}
+
+// connectQueues gives every poller a queue. If the target allows a controller
+// too few, the rest go to further controllers, which live and die with the first.
+func (s *session) connectQueues(ctx context.Context) error {
+	type place struct {
+		controller *tcp.Controller
+		qid        uint16
+	}
+	workers := s.path.fabric.workers
+	var places []place
+	for c := s.controller; ; {
+		for qid := range c.Info().Queues {
+			places = append(places, place{c, uint16(qid + 1)})
+		}
+		if len(places) >= len(workers) {
+			break
+		}
+		var err error
+		if c, err = s.connectExtra(ctx, len(workers)-len(places)); err != nil {
+			return err
+		}
+	}
+	queues := make([]*tcp.Queue, len(workers))
+	err := inParallel(len(workers), func(i int) (err error) {
+		queues[i], err = places[i].controller.ConnectQueue(ctx, places[i].qid, workers[i].poller)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	// This also makes sure that each poller has started its queue before it can see a route.
+	if err = s.onPollers(ctx, func(i int) { queues[i].OnFailure(s.fail) }); err == nil {
+		s.queues = queues
+	}
+	return err
+}
+
+func (s *session) connectExtra(ctx context.Context, queues int) (*tcp.Controller, error) {
+	c, err := s.path.connect(ctx, queues, 0)
+	if err != nil {
+		return nil, err
+	}
+	extras := append([]*tcp.Controller{c}, *s.extras.Load()...)
+	s.extras.Store(&extras) // serve fails the session once more at its end, so none is missed.
+	s.maxBytes = min(s.maxBytes, c.Info().MaxTransferBytes)
+	return c, nil
+}
+
+// onPollers runs do on every poller, and waits for that.
+func (s *session) onPollers(ctx context.Context, do func(index int)) error {
+	workers := s.path.fabric.workers
+	done := make(chan struct{}, len(workers))
+	for _, w := range workers {
+		w.poller.Post(func() {
+			do(w.index)
+			done <- struct{}{}
+		})
+	}
+	for range workers {
+		select {
+		case <-done:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+// retire lets the commands in flight finish, since cutting them off would
+// cost a fence, and then shuts the controller down. The session has no routes left.
+func (s *session) retire(ctx context.Context) {
+	for s.queues != nil && s.err() == nil {
+		var busy atomic.Bool
+		err := s.onPollers(ctx, func(i int) {
+			if s.queues[i].Outstanding() > 0 {
+				busy.Store(true)
+			}
+		})
+		if err != nil || !busy.Load() {
+			break
+		}
+		time.Sleep(drainPollPeriod)
+	}
+	if ctx.Err() == nil {
+		ctx, cancel := context.WithTimeout(ctx, shutdownPatience)
+		defer cancel()
+		_ = s.controller.Shutdown(ctx) // It is only polite: the controller is closed either way.
+	}
+}
+
+// newRoute needs the fabric's mutex.
+func (s *session) newRoute(nsid uint32, blockBytes int) *route {
+	f := s.path.fabric
+	f.routesMade++
+	return &route{session: s, serial: f.routesMade, nsid: nsid, maxBlocks: uint32(s.maxBytes / blockBytes)}
+}
