@@ -99,7 +99,7 @@ func (s *service) serve(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer s.onLinkDown(func(error) { controller.Close() })()
+	defer s.onLinkDown(controller.Fail)()
 	defer controller.Close()
 	poll := time.NewTicker(discoveryPollInterval)
 	defer poll.Stop()

@@ -54,7 +54,8 @@ type link struct {
 	wayMu   sync.Mutex
 	way     int // counts watches, to tell a late report from one of the present watch
 	wayErr  error
-	wayDown func(error)
+	wayDown func(error) // ends the connection
+	wayUp   func()      // ends the dial
 }
 
 // linkUser is what a link is for.
@@ -66,7 +67,8 @@ type linkUser interface {
 }
 
 func (l *link) start(f *Fabric, key linkKey, settings Settings, user linkUser) {
-	l.fabric, l.key, l.settings, l.retry, l.stopWatch = f, key, settings, newSignal(), func() {}
+	l.fabric, l.key, l.settings, l.retry = f, key, settings, newSignal()
+	l.stopWatch, l.wayDown, l.wayUp = func() {}, func(error) {}, func() {}
 	l.log = f.config.Log.With(zap.String("subnqn", key.subNQN), zap.Stringer("endpoint", key.endpoint))
 	var ctx context.Context
 	if ctx, l.stop = context.WithCancel(f.ctx); ctx.Err() == nil {
@@ -176,6 +178,8 @@ func (l *link) connect(ctx context.Context, queues int, notices uint32) (*tcp.Co
 			if remote != nil {
 				return dial(ctx, network, remote.String())
 			}
+			ctx, done := l.untilLinkReturns(ctx)
+			defer done()
 			conn, err := dial(ctx, network, address)
 			if err == nil {
 				local, _ = conn.LocalAddr().(*net.TCPAddr)
@@ -221,7 +225,8 @@ func (l *link) watch(from linkwatch.Binding, target netip.Addr) {
 		}
 		if l.wayErr = err; err == nil {
 			l.retry.raise()
-		} else if l.wayDown != nil {
+			l.wayUp()
+		} else {
 			l.wayDown(err)
 		}
 	})
@@ -237,6 +242,15 @@ func (l *link) onLinkDown(abort func(error)) (stop func()) {
 	return func() {
 		l.wayMu.Lock()
 		defer l.wayMu.Unlock()
-		l.wayDown = nil
+		l.wayDown = func(error) {}
 	}
+}
+
+// untilLinkReturns gives up a dial that began on a dead link, which the kernel would retry only seconds later.
+func (l *link) untilLinkReturns(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(ctx)
+	l.wayMu.Lock()
+	defer l.wayMu.Unlock()
+	l.wayUp = cancel
+	return ctx, cancel
 }

@@ -46,6 +46,7 @@ type progress struct {
 	doneBlocks    uint32
 	sentBlocks    uint32
 	digestRetries uint8
+	questioned    bool
 	fenced        bool // piece is fenced until the command ends
 
 	flushedUpTo uint64 // the serial of the last route flushed
@@ -214,6 +215,9 @@ func (t *task) recover(from *route, result tcp.Result) {
 			t.finish(nvme.TransientTransportError)
 			return
 		}
+	case code == nvme.InvalidField && !t.questioned: // This is also how a target says that the namespace has gone.
+		t.questioned = true
+		from.doubt()
 	case blamesRoute(code):
 		from.doubt()
 	default:
