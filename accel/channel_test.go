@@ -100,7 +100,7 @@ func TestPartialDriversConform(t *testing.T) {
 		{Driver: accel.Inline(), ops: []accel.Op{accel.OpCopy, accel.OpEncrypt}},
 		{Driver: accel.Inline(), ops: []accel.Op{accel.OpDecrypt, accel.OpCRC32C}},
 	} {
-		t.Run(fmt.Sprint(c.ops), func(t *testing.T) {
+		t.Run(fmt.Sprintf("%v", c.ops), func(t *testing.T) {
 			c.given = func(s *accel.Sequence) {
 				for _, op := range s.Steps() {
 					if !c.Supports(op) && (op != accel.OpCopy || s.Cipher().Key == nil) {

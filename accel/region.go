@@ -54,7 +54,7 @@ func (r *Region) Write(src []byte, offset int) (err error) {
 // A host can cause one by truncating the file behind its memory.
 func (r *Region) contain(err *error, panicOnFault bool) {
 	debug.SetPanicOnFault(panicOnFault)
-	p := recover() //nolint:revive // Callers defer contain itself.
+	p := recover()
 	if p == nil {
 		return
 	}

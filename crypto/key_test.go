@@ -52,7 +52,7 @@ func TestKeyPrintsNothingSecret(t *testing.T) {
 			t.Errorf("%s prints %q", verb, got)
 		}
 	}
-	if text, err := json.Marshal(any(key)); err != nil || string(text) != "{}" {
+	if text, err := json.Marshal([]any{key}); err != nil || string(text) != "[{}]" {
 		t.Errorf("JSON is %s (%v)", text, err)
 	}
 }

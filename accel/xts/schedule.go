@@ -24,11 +24,11 @@ func (s *schedule) expand(key []byte) {
 	roundConstant := byte(1)
 	for i := keyWords; i < 4*(len(s.keys)-s.first); i++ {
 		t := [4]byte(word(i - 1))
-		switch {
-		case i%keyWords == 0:
+		switch i % keyWords {
+		case 0:
 			t = [4]byte{substitute(t[1]) ^ roundConstant, substitute(t[2]), substitute(t[3]), substitute(t[0])}
 			roundConstant = multiply(roundConstant, 2)
-		case i%keyWords == 4:
+		case 4:
 			t = [4]byte{substitute(t[0]), substitute(t[1]), substitute(t[2]), substitute(t[3])}
 		}
 		for j := range t {
