@@ -93,10 +93,10 @@ func (l *vfioLink) mapDoorbells(ctx context.Context) error {
 	return nil
 }
 
-// configure lets the function master the bus and send MSI-X interrupts.
+// configure lets the function master the bus and, unless it is polled, send MSI-X interrupts.
 func (l *vfioLink) configure(ctx context.Context) error {
 	err := l.conn.Write(ctx, vfio.RegionConfig, pciCommand, 2, pciMemorySpace|pciBusMaster|pciDisableINTx)
-	if err != nil || l.polled {
+	if err != nil {
 		return err
 	}
 	at, err := FindCapability(ctx, l.conn, pciCapabilityMSIX)
@@ -107,7 +107,10 @@ func (l *vfioLink) configure(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return l.conn.Write(ctx, vfio.RegionConfig, at+2, 2, control|msixEnable)
+	if control |= msixEnable; l.polled {
+		control &^= msixEnable // An earlier host may have left it on.
+	}
+	return l.conn.Write(ctx, vfio.RegionConfig, at+2, 2, control)
 }
 
 // FindCapability returns the offset of a capability in PCI configuration space.

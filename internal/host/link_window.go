@@ -2,9 +2,224 @@ package host
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/npid-project/npid/internal/windowfile"
+	"github.com/npid-project/npid/nvme"
 )
 
-func dialWindow(_ context.Context, path string, _ Options) (link, error) {
-	return nil, fmt.Errorf("%s is not a vfio-user socket", path)
+// Ways in which a window can be out of reach.
+var (
+	ErrWindowBusy   = errors.New("another host has the window")
+	ErrWindowClosed = errors.New("the daemon does not serve the window")
+
+	errStaleWindow = errors.New("the daemon has offered no fresh window")
+)
+
+type windowLink struct {
+	offer   resources
+	timeout time.Duration
+	bell    int
+	mapping []byte
+	control *windowfile.Control
+	seen    [windowfile.MaxVectors]uint32
+
+	requestMu sync.Mutex
+	sequence  uint32
+}
+
+// dialWindow waits out the moment between one host's leaving and the daemon's next offer.
+func dialWindow(ctx context.Context, path string, options Options) (link, error) {
+	const (
+		retryInterval = 10 * time.Millisecond
+		// Another host that is waiting as we are holds the lock for an instant.
+		busyAttempts = 10
+	)
+	for start, busy := time.Now(), 0; ; time.Sleep(retryInterval) {
+		l := &windowLink{timeout: options.Timeout, bell: -1}
+		err := l.attach(ctx, path)
+		if err == nil {
+			return l, nil
+		}
+		l.close()
+		if errors.Is(err, ErrWindowBusy) {
+			busy++
+		}
+		retry := errors.Is(err, errStaleWindow) || errors.Is(err, ErrWindowBusy) && busy < busyAttempts
+		if !retry || ctx.Err() != nil || time.Since(start) > options.Timeout {
+			return nil, err
+		}
+	}
+}
+
+func (l *windowLink) attach(ctx context.Context, path string) error {
+	bellInode, err := l.takeBell(path + windowfile.BellSuffix)
+	if err != nil {
+		return err
+	}
+	if err := l.takeWindow(path, bellInode); err != nil {
+		return err
+	}
+	err = l.request(ctx, windowfile.OpNone, 0, 0, 0)
+	if errors.Is(err, ErrWindowClosed) {
+		return errStaleWindow
+	}
+	return err
+}
+
+// takeBell opens and locks the FIFO. The daemon learns that we have gone when it closes.
+func (l *windowLink) takeBell(path string) (inode uint64, err error) {
+	l.bell, err = unix.Open(path, unix.O_WRONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if errors.Is(err, unix.ENXIO) {
+		return 0, ErrWindowClosed
+	} else if err != nil {
+		return 0, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	var stat unix.Stat_t
+	if err := unix.Fstat(l.bell, &stat); err != nil || stat.Mode&unix.S_IFMT != unix.S_IFIFO {
+		return 0, fmt.Errorf("%s is not a FIFO", path)
+	}
+	if err = unix.Flock(l.bell, unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
+		err = ErrWindowBusy
+	}
+	return stat.Ino, err
+}
+
+func (l *windowLink) takeWindow(path string, bellInode uint64) (err error) {
+	if l.offer.file, err = os.OpenFile(path, os.O_RDWR, 0); err != nil {
+		return err
+	}
+	info, err := l.offer.file.Stat()
+	if err != nil {
+		return err
+	}
+	if info.Size() <= windowfile.ControlBytes {
+		return errStaleWindow
+	}
+	l.mapping, err = unix.Mmap(int(l.offer.file.Fd()), 0, int(info.Size()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return fmt.Errorf("map the window: %w", err)
+	}
+	l.control = windowfile.At(l.mapping)
+	h := &l.control.Header
+	intact := string(h.Magic[:]) == windowfile.Magic
+	if intact && h.Version != windowfile.Version {
+		return fmt.Errorf("the window's layout is version %d, and this driver knows version %d", h.Version, windowfile.Version)
+	}
+	intact = intact && h.BellInode == bellInode && h.MemoryBytes == uint64(info.Size()-windowfile.ControlBytes)
+	if !intact || !h.State.CompareAndSwap(windowfile.StateOffered, windowfile.StateTaken) {
+		return errStaleWindow
+	}
+	l.offer.memory = Buffer{Address: windowfile.ControlBytes, Bytes: l.mapping[windowfile.ControlBytes:]}
+	l.offer.vectors = int(min(h.Vectors, windowfile.MaxVectors))
+	l.offer.doorbells, l.offer.eventIndexes = view[uint32](l.control.Doorbells[:]), view[uint32](l.control.EventIndexes[:])
+	return nil
+}
+
+// request has the daemon carry out one operation. It cannot be withdrawn, so the next waits for it.
+func (l *windowLink) request(ctx context.Context, operation, offset, size uint32, value uint64) error {
+	l.requestMu.Lock()
+	defer l.requestMu.Unlock()
+	if err := l.awaitDone(ctx); err != nil {
+		return err
+	}
+	r := &l.control.Request
+	r.Operation.Store(operation)
+	r.Offset.Store(offset)
+	r.Size.Store(size)
+	r.Value.Store(value)
+	l.sequence++
+	r.Sequence.Store(l.sequence)
+	l.ringBell(windowfile.BellRequest)
+	return l.awaitDone(ctx)
+}
+
+func (l *windowLink) awaitDone(ctx context.Context) error {
+	start := time.Now()
+	for done := l.control.Done.Count.Load(); done != l.sequence; done = l.control.Done.Await(done, waitSlice) {
+		if err := errors.Join(ctx.Err(), l.err()); err != nil {
+			return err
+		}
+		if time.Since(start) > l.timeout {
+			return fmt.Errorf("%w (%v)", ErrTimeout, l.timeout)
+		}
+	}
+	return nil
+}
+
+// ringBell waits if the FIFO is full. Any other failure shows in err.
+func (l *windowLink) ringBell(message byte) {
+	for {
+		if _, err := unix.Write(l.bell, []byte{message}); !errors.Is(err, unix.EAGAIN) {
+			return
+		}
+		fds := [1]unix.PollFd{{Fd: int32(l.bell), Events: unix.POLLOUT}}
+		if n, _ := unix.Poll(fds[:], int(l.timeout.Milliseconds())); n == 0 {
+			return
+		}
+	}
+}
+
+func (l *windowLink) resources() *resources { return &l.offer }
+
+func checkRegister(offset uint32, size int) error {
+	if size != 4 && size != 8 || offset%4 != 0 || offset > nvme.RegDoorbells-uint32(size) {
+		return fmt.Errorf("the window has no register of %d bytes at %#x", size, offset)
+	}
+	return nil
+}
+
+func (l *windowLink) read(_ context.Context, offset uint32, size int) (uint64, error) {
+	if err := errors.Join(checkRegister(offset, size), l.err()); err != nil {
+		return 0, err
+	}
+	value := uint64(l.control.Registers[offset/4].Load())
+	if size == 8 {
+		value |= uint64(l.control.Registers[offset/4+1].Load()) << 32
+	}
+	return value, nil
+}
+
+func (l *windowLink) write(ctx context.Context, offset uint32, size int, value uint64) error {
+	if err := checkRegister(offset, size); err != nil {
+		return err
+	}
+	return l.request(ctx, windowfile.OpWrite, offset, uint32(size), value)
+}
+
+func (l *windowLink) notify(index, _ uint32) { l.ringBell(byte(index)) }
+
+func (l *windowLink) route(context.Context, uint16) error { return nil }
+
+func (l *windowLink) await(vector uint16, timeout time.Duration) bool {
+	before := l.seen[vector]
+	l.seen[vector] = l.control.Interrupts[vector].Await(before, timeout)
+	return l.seen[vector] != before
+}
+
+func (l *windowLink) reset(ctx context.Context) error {
+	return l.request(ctx, windowfile.OpReset, 0, 0, 0)
+}
+
+// err is nil while the daemon restarts, for the FIFO's other end is then kept open for it.
+func (l *windowLink) err() error {
+	fds := [1]unix.PollFd{{Fd: int32(l.bell)}}
+	if n, _ := unix.Poll(fds[:], 0); n > 0 || l.control.Header.State.Load() == windowfile.StateRevoked {
+		return ErrWindowClosed
+	}
+	return nil
+}
+
+func (l *windowLink) close() {
+	// Those that were never made refuse harmlessly.
+	_ = unix.Munmap(l.mapping)
+	_ = l.offer.file.Close()
+	_ = unix.Close(l.bell)
 }
