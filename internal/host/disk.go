@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"sync"
 
 	"github.com/npid-project/npid/nvme"
 )
@@ -11,11 +12,13 @@ import (
 const diskDepth = 64
 
 // Disk is a namespace with a queue of its own. Its methods block, and many
-// goroutines may call them. Offsets and lengths are in bytes, and whole blocks.
+// goroutines may call them. Offsets and lengths are in bytes. A write of part
+// of a block reads the block first, and runs while no other write does.
 type Disk struct {
 	*Namespace
 	controller *Controller
 	shared     *sharedQueue
+	writing    sync.RWMutex // held exclusively while a block is patched
 }
 
 // OpenDisk opens a namespace. ID 0 means the first.
@@ -47,33 +50,43 @@ func (d *Disk) Do(ctx context.Context, command nvme.Command, data []byte) (nvme.
 
 // ReadAt fills data from offset.
 func (d *Disk) ReadAt(ctx context.Context, data []byte, offset int64) error {
-	return d.transfer(ctx, "read", nvme.OpRead, 0, data, offset)
+	return d.each("read", offset, int64(len(data)), d.controller.MaxTransferBytes(), func(p piece) error {
+		into := data[p.at:][:p.length]
+		if p.blocks > 0 {
+			return d.run(ctx, d.Command(nvme.OpRead, p.lba, p.blocks), into)
+		}
+		block := make([]byte, d.BlockBytes)
+		err := d.run(ctx, d.Command(nvme.OpRead, p.lba, 1), block)
+		copy(into, block[p.skip:])
+		return err
+	})
 }
 
 // WriteAt stores data at offset.
 func (d *Disk) WriteAt(ctx context.Context, data []byte, offset int64) error {
-	return d.transfer(ctx, "write", nvme.OpWrite, 0, data, offset)
+	return d.write(ctx, data, offset, 0)
 }
 
 // WriteThrough is WriteAt with Force Unit Access: the data is durable when it returns.
 func (d *Disk) WriteThrough(ctx context.Context, data []byte, offset int64) error {
-	return d.transfer(ctx, "write", nvme.OpWrite, nvme.ForceUnitAccess, data, offset)
+	return d.write(ctx, data, offset, nvme.ForceUnitAccess)
 }
 
-func (d *Disk) transfer(ctx context.Context, verb string, opcode uint8, flags uint32, data []byte, offset int64) error {
-	return d.split(verb, offset, int64(len(data)), d.controller.MaxTransferBytes()/d.BlockBytes, func(lba uint64, blocks int) error {
-		command := d.Command(opcode, lba, blocks)
+func (d *Disk) write(ctx context.Context, data []byte, offset int64, flags uint32) error {
+	return d.each("write", offset, int64(len(data)), d.controller.MaxTransferBytes(), func(p piece) error {
+		from := data[p.at:][:p.length]
+		if p.blocks == 0 {
+			return d.patch(ctx, p, from, flags)
+		}
+		command := d.Command(nvme.OpWrite, p.lba, p.blocks)
 		command.CDW12 |= flags
-		piece := data[:blocks*d.BlockBytes]
-		data = data[len(piece):]
-		_, err := d.Do(ctx, command, piece)
-		return err
+		return d.modify(ctx, command, from)
 	})
 }
 
 // Flush makes all completed writes durable.
 func (d *Disk) Flush(ctx context.Context) error {
-	if _, err := d.Do(ctx, nvme.Command{Opcode: nvme.OpFlush, NSID: d.ID}, nil); err != nil {
+	if err := d.run(ctx, nvme.Command{Opcode: nvme.OpFlush, NSID: d.ID}, nil); err != nil {
 		return fmt.Errorf("flush: %w", err)
 	}
 	return nil
@@ -82,33 +95,73 @@ func (d *Disk) Flush(ctx context.Context) error {
 // WriteZeroes makes a range read as zeroes.
 func (d *Disk) WriteZeroes(ctx context.Context, offset, length int64) error {
 	const mostBytes = 4 << 20 // A controller that encrypts must write them all, and should not look stuck.
-	return d.split("zero", offset, length, mostBytes/d.BlockBytes, func(lba uint64, blocks int) error {
-		_, err := d.Do(ctx, d.Command(nvme.OpWriteZeroes, lba, blocks), nil)
-		return err
-	})
-}
-
-// Deallocate tells the controller that a range's contents are not needed.
-func (d *Disk) Deallocate(ctx context.Context, offset, length int64) error {
-	return d.split("deallocate", offset, length, math.MaxInt32, func(lba uint64, blocks int) error {
-		command := nvme.Command{Opcode: nvme.OpDatasetManagement, NSID: d.ID, CDW11: nvme.DSMDeallocate}
-		_, err := d.Do(ctx, command, nvme.Marshal(nvme.DSMRange{Blocks: uint32(blocks), LBA: lba}))
-		return err
-	})
-}
-
-// split calls do for each piece of a range, in order.
-func (d *Disk) split(verb string, offset, length int64, mostBlocks int, do func(lba uint64, blocks int) error) error {
-	blockBytes := int64(d.BlockBytes)
-	if offset < 0 || length < 0 || offset%blockBytes != 0 || length%blockBytes != 0 {
-		return fmt.Errorf("%s %d bytes at %d: not whole blocks of %d bytes", verb, length, offset, blockBytes)
-	}
-	for lba, left := uint64(offset/blockBytes), length/blockBytes; left > 0; {
-		blocks := min(left, int64(mostBlocks))
-		if err := do(lba, int(blocks)); err != nil {
-			return fmt.Errorf("%s %d blocks at block %d: %w", verb, blocks, lba, err)
+	return d.each("zero", offset, length, mostBytes, func(p piece) error {
+		if p.blocks == 0 {
+			return d.patch(ctx, p, make([]byte, p.length), 0)
 		}
-		lba, left = lba+uint64(blocks), left-blocks
+		return d.modify(ctx, d.Command(nvme.OpWriteZeroes, p.lba, p.blocks), nil)
+	})
+}
+
+// Deallocate tells the controller that the whole blocks within a range are not needed.
+func (d *Disk) Deallocate(ctx context.Context, offset, length int64) error {
+	return d.each("deallocate", offset, length, math.MaxInt32, func(p piece) error {
+		if p.blocks == 0 {
+			return nil
+		}
+		command := nvme.Command{Opcode: nvme.OpDatasetManagement, NSID: d.ID, CDW11: nvme.DSMDeallocate}
+		return d.modify(ctx, command, nvme.Marshal(nvme.DSMRange{Blocks: uint32(p.blocks), LBA: p.lba}))
+	})
+}
+
+func (d *Disk) run(ctx context.Context, command nvme.Command, data []byte) error {
+	_, err := d.Do(ctx, command, data)
+	return err
+}
+
+func (d *Disk) modify(ctx context.Context, command nvme.Command, data []byte) error {
+	d.writing.RLock()
+	defer d.writing.RUnlock()
+	return d.run(ctx, command, data)
+}
+
+func (d *Disk) patch(ctx context.Context, p piece, data []byte, flags uint32) error {
+	d.writing.Lock()
+	defer d.writing.Unlock()
+	block := make([]byte, d.BlockBytes)
+	if err := d.run(ctx, d.Command(nvme.OpRead, p.lba, 1), block); err != nil {
+		return err
+	}
+	copy(block[p.skip:], data)
+	command := d.Command(nvme.OpWrite, p.lba, 1)
+	command.CDW12 |= flags
+	return d.run(ctx, command, block)
+}
+
+// piece is some whole blocks of a range or, if blocks is 0, a part of one that starts skip bytes in.
+type piece struct {
+	at, length   int64 // within the range
+	lba          uint64
+	blocks, skip int
+}
+
+// each calls do for the pieces of a range, in order. The controller judges where the namespace ends, for it may have grown.
+func (d *Disk) each(verb string, offset, length int64, mostBytes int, do func(piece) error) error {
+	if offset < 0 || length < 0 || offset > math.MaxInt64-length {
+		return fmt.Errorf("cannot %s %d bytes at %d", verb, length, offset)
+	}
+	blockBytes := int64(d.BlockBytes)
+	for at := int64(0); at < length; {
+		p := piece{at: at, lba: uint64((offset + at) / blockBytes), skip: int((offset + at) % blockBytes)}
+		p.length = min(length-at, blockBytes-int64(p.skip))
+		if p.length == blockBytes {
+			p.blocks = int(min(length-at, int64(mostBytes)) / blockBytes)
+			p.length = int64(p.blocks) * blockBytes
+		}
+		if err := do(p); err != nil {
+			return fmt.Errorf("%s %d bytes at %d: %w", verb, p.length, offset+at, err)
+		}
+		at += p.length
 	}
 	return nil
 }

@@ -8,7 +8,7 @@ import (
 
 var le = binary.LittleEndian
 
-// BlockMagic starts every block that a Verifier writes. No target should ever see it.
+// BlockMagic starts every block that a workload writes. The target behind an encrypted volume should never see it.
 const BlockMagic = "npihost\x00"
 
 // stamp is the rest of a block's header. It decides every other byte, so a wrong block tells where it came from.
@@ -46,7 +46,7 @@ func fillNoise(data []byte, state uint64) {
 func inspect(block, scratch []byte, seed, lba uint64) (version uint64, problem string) {
 	s, stamped := readStamp(block)
 	switch {
-	case !stamped && len(bytes.TrimLeft(block, "\x00")) == 0:
+	case !stamped && isZero(block):
 		return 0, "zeroes"
 	case !stamped:
 		return 0, "data that no run wrote"
@@ -65,3 +65,5 @@ func inspect(block, scratch []byte, seed, lba uint64) (version uint64, problem s
 	}
 	return 0, fmt.Sprintf("version %d, damaged from byte %d", s.version, at)
 }
+
+func isZero(block []byte) bool { return len(bytes.TrimLeft(block, "\x00")) == 0 }

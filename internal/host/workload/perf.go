@@ -169,6 +169,9 @@ func (s *perfShape) newWorker(queue int, memory host.Buffer) *perfWorker {
 		random: rand.New(rand.NewPCG(s.Seed, uint64(queue))), place: s.places / uint64(s.Queues) * uint64(queue),
 	}
 	fillNoise(memory.Bytes, w.random.Uint64())
+	for at := 0; at < len(memory.Bytes); at += s.ns.BlockBytes {
+		copy(memory.Bytes[at:], BlockMagic)
+	}
 	return w
 }
 
