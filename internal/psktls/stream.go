@@ -2,6 +2,7 @@ package psktls
 
 import (
 	"encoding/binary"
+	"errors"
 	"io"
 	"sync/atomic"
 )
@@ -118,7 +119,7 @@ func (s *Stream) fill(read func([]byte) (int, error)) error {
 	switch {
 	case n > 0:
 		return nil
-	case err != nil && err != io.EOF:
+	case err != nil && !errors.Is(err, io.EOF):
 		return err
 	case have > 0:
 		return io.ErrUnexpectedEOF
