@@ -151,6 +151,16 @@ func TestAGivenIdentityTurnsDerivationOff(t *testing.T) {
 	}
 }
 
+func TestExportedKeyNeedsItsIdentity(t *testing.T) {
+	key := must(ParseTLSKey("NVMeTLSkey-0:01:" + body32 + ":"))
+	if psk := must(TLS{Key: key, Identity: "NVMe0R01 a b"}.PSK(host, sub)); hex.EncodeToString(psk.Key()) != hex32 {
+		t.Error("the key changed")
+	}
+	if err := (TLS{Key: key}).Validate(); err == nil {
+		t.Error("a derived key would be derived again")
+	}
+}
+
 func TestBadTLSSettings(t *testing.T) {
 	key := must(ParseTLSKey(tls256))
 	for _, bad := range []TLS{{}, {Key: key, IdentityVersion: 2}, {Key: key, Identity: "NVMe0R01 a b " + tls256}} {

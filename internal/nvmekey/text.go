@@ -22,6 +22,8 @@ import (
 const (
 	secretPrefix = "DHHC-1"
 	tlsPrefix    = "NVMeTLSkey-1"
+	// exportedPrefix is how `nvme tls-key --export` writes a derived key with a version 0 identity.
+	exportedPrefix = "NVMeTLSkey-0"
 
 	// maxFileBytes stops a wrong path, such as a disk image, from being read whole.
 	maxFileBytes = 16 << 10
@@ -51,7 +53,7 @@ func (m material) MarshalText() ([]byte, error) { return []byte(m.String()), nil
 // parse decodes "<prefix>:<hash>:<base64 of the key and its CRC-32>:". maker is
 // the command that makes such a key.
 func parse(text, prefix, maker string, sizes ...int) (key []byte, transform Hash, err error) {
-	line, err := keyLine(text)
+	line, err := Line(text)
 	if err != nil {
 		return nil, 0, err
 	}
@@ -90,9 +92,9 @@ func wrongKind(got, want, maker string) error {
 	return fmt.Errorf("the key does not start with %s:; `%s` makes one that does", want, maker)
 }
 
-// keyLine finds the one key in a file as an editor or a shell saved it: with a
+// Line finds the one key in a file as an editor or a shell saved it: with a
 // byte-order mark, UTF-16, any line ending, blank lines, comments or quotes.
-func keyLine(text string) (string, error) {
+func Line(text string) (string, error) {
 	if strings.HasPrefix(text, "\xff\xfe") || strings.HasPrefix(text, "\xfe\xff") {
 		text = strings.ReplaceAll(text[2:], "\x00", "") // keys are ASCII
 	}
@@ -115,8 +117,8 @@ func keyLine(text string) (string, error) {
 }
 
 func readFile[K any](path string, parse func(string) (*K, error)) (*K, error) {
-	if upper := strings.ToUpper(path); strings.Contains(upper, secretPrefix+":") ||
-		strings.Contains(upper, strings.ToUpper(tlsPrefix)+":") {
+	if upper := strings.ToUpper(path); strings.Contains(upper, ":") &&
+		(strings.Contains(upper, secretPrefix) || strings.Contains(upper, "NVMETLSKEY-")) {
 		return nil, errors.New("a key was given where a file name belongs; put the key in a file")
 	}
 	f, err := os.Open(path)

@@ -16,11 +16,20 @@ type TLSKey struct {
 	material
 	suite     Hash
 	transform Hash
+	derived   bool // known to be, from its prefix
 }
 
 // ParseTLSKey reads a key of the form "NVMeTLSkey-1:01:<base64>:".
 func ParseTLSKey(text string) (*TLSKey, error) {
-	key, transform, err := parse(text, tlsPrefix, "nvme gen-tls-key", 32, 48)
+	line, err := Line(text)
+	if err != nil {
+		return nil, err
+	}
+	rest, derived := strings.CutPrefix(line, exportedPrefix)
+	if derived {
+		line = tlsPrefix + rest
+	}
+	key, transform, err := parse(line, tlsPrefix, "nvme gen-tls-key", 32, 48)
 	if err != nil {
 		return nil, err
 	}
@@ -31,7 +40,7 @@ func ParseTLSKey(text string) (*TLSKey, error) {
 	if transform != noTransform && transform != suite {
 		return nil, fmt.Errorf("the second field of a %d-byte TLS key must be 00 or %02d", len(key), uint8(suite))
 	}
-	return &TLSKey{hold(key), suite, transform}, nil
+	return &TLSKey{hold(key), suite, transform, derived}, nil
 }
 
 // ReadTLSKey reads a key from a file.
@@ -104,7 +113,9 @@ func (t TLS) Validate() error {
 		return errors.New("TLS needs a key")
 	case t.IdentityVersion != 0 && t.IdentityVersion != 1:
 		return fmt.Errorf("the TLS identity version must be 0 or 1, not %d", t.IdentityVersion)
-	case strings.Contains(t.Identity, tlsPrefix):
+	case t.Key.derived && t.Identity == "":
+		return errors.New("this TLS key was exported from a keyring and is already derived; give its identity too")
+	case strings.Contains(t.Identity, "NVMeTLSkey-"):
 		return errors.New("the TLS identity contains a key; give only the part before it")
 	}
 	return nil
