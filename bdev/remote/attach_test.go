@@ -258,6 +258,16 @@ func TestResizeAndHealthAreReported(t *testing.T) {
 	})
 }
 
+func TestTargetWithoutEventsIsPolledForResizes(t *testing.T) {
+	simulate(t, func(_ *testing.T, w *world) {
+		p := w.newPort()
+		p.identify = func(id *nvme.IdentifyController) { id.OAES = 0 }
+		d := w.attach(directSpec(p))
+		w.disk.data = make([]byte, 2*len(w.disk.data))
+		w.await("the new size", roundInterval+slack, func() bool { return d.Info().Blocks == 2*diskBlocks })
+	})
+}
+
 func TestRestoreWaitsForNothing(t *testing.T) {
 	simulate(t, func(t *testing.T, w *world) {
 		discovery, p := w.newPort(), w.newPort()

@@ -65,6 +65,10 @@ func openSession(ctx context.Context, p *path) (*session, error) {
 
 func (s *session) reportsANA() bool { return s.controller.Info().Identify.CMIC&cmicReportsANA != 0 }
 
+func (s *session) announcesChanges() bool {
+	return s.controller.Info().Identify.OAES&nvme.NoticeNamespaceChanged != 0
+}
+
 // relayEvents stops I/O at a namespace event even while the warden is busy.
 func (s *session) relayEvents() {
 	for {

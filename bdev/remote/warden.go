@@ -95,6 +95,7 @@ func (w *warden) tend(ctx context.Context) (err error) {
 		s.catalog.forget(changed, all)
 	}
 	round := !time.Now().Before(w.nextRound)
+	all = all || round && !s.announcesChanges()
 	due := w.due(func(m *member) bool {
 		if m.route == nil {
 			return round || changes > 0
