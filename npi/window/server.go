@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/internal/windowfile"
@@ -25,7 +24,6 @@ const (
 	// offerPause keeps a host that comes and goes in a loop from occupying a core.
 	offerPause      = 5 * time.Millisecond
 	offerRetryPause = time.Second
-	logsPerMinute   = 10 // of each message
 
 	// The descriptors are stored under the function's name and these.
 	storedWindow = ".window"
@@ -63,9 +61,7 @@ func Serve(function *npi.Function, path string, options Options) (*Server, error
 		function: function, config: function.Config(), path: path, memoryBytes: uint64(memoryBytes),
 		stopping: make(chan struct{}), stopped: make(chan struct{}),
 	}
-	s.log = s.config.Log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
-		return zapcore.NewSamplerWithOptions(core, time.Minute, logsPerMinute, 0)
-	})).With(zap.String("window", path))
+	s.log = s.config.Log.With(zap.String("window", path))
 	if !inMemory(filepath.Dir(path)) {
 		s.log.Warn("the window is not on tmpfs, so the host's plaintext may reach a disk")
 	}
