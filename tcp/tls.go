@@ -6,14 +6,22 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/internal/poller"
-	"github.com/npid-project/npid/internal/psktls"
 )
+
+// recordLayer is a psktls.Stream.
+type recordLayer interface {
+	Read(p []byte, read func([]byte) (int, error)) (int, error)
+	Writev(buffers [][]byte, write func([]byte) (int, error)) (int, error)
+	Flush(write func([]byte) (int, error)) error
+	Buffered() bool
+	Unsent() bool
+}
 
 // tlsSocket is a Socket over TLS records. It hides that the record layer
 // buffers both ways: what it has taken gets sent, and what it has read is reported.
 type tlsSocket struct {
 	below  Socket
-	stream *psktls.Stream
+	stream recordLayer
 
 	poller   *poller.Poller
 	ready    func(poller.Ready)
@@ -26,7 +34,7 @@ type tlsSocket struct {
 	read, write func([]byte) (int, error)
 }
 
-func newTLSSocket(below Socket, stream *psktls.Stream) *tlsSocket {
+func newTLSSocket(below Socket, stream recordLayer) *tlsSocket {
 	s := &tlsSocket{below: below, stream: stream, want: poller.Readable, read: below.Read}
 	vector := make([][]byte, 1)
 	s.write = func(records []byte) (int, error) {
