@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"slices"
 	"testing"
 
@@ -36,6 +37,27 @@ type spy struct {
 func (s spy) Submit(sequence *accel.Sequence) {
 	s.given(sequence)
 	s.Context.Submit(sequence)
+}
+
+// late is a driver whose Drain leaves completing to the next Poll, and which only digests.
+type late struct {
+	accel.Driver
+	held []*accel.Sequence
+}
+
+func (*late) Supports(op accel.Op) bool            { return op == accel.OpCRC32C }
+func (l *late) Open(func()) (accel.Context, error) { return l, nil }
+func (l *late) Submit(s *accel.Sequence)           { l.held = append(l.held, s) }
+func (*late) Drain()                               {}
+func (*late) Close()                               {}
+
+func (l *late) Poll() int {
+	held := l.held
+	l.held = nil
+	for _, s := range held {
+		s.Complete(crc32.Checksum(s.Buffer(), crc32.MakeTable(crc32.Castagnoli)), nil)
+	}
+	return len(held)
 }
 
 type broken struct{ accel.Driver }
@@ -177,5 +199,24 @@ func TestFailedSwitchKeepsTheOldDriver(t *testing.T) {
 	mustTransfer(t, c, false, 4096)
 	if name, threshold := c.Driver(); name != "lookaside" || threshold != 0 || c.Stats()[1].Sequences != 1 {
 		t.Errorf("driver is %s above %d, and counted %+v", name, threshold, c.Stats())
+	}
+}
+
+func TestDrainCoversTheStepsLeftForSoftware(t *testing.T) {
+	c := newChannel(t, &late{Driver: accel.Inline()}, accel.MaxBufferBytes)
+	region, called := accel.Region{Bytes: []byte("....")}, false
+	var s accel.Sequence
+	s.Begin(c, 4)
+	s.AppendCopy(&region)
+	s.AppendCRC32C()
+	s.Reverse()
+	s.Bind([]byte("data"))
+	s.Finish(func(err error) { called = err == nil })
+	c.Drain()
+	if string(region.Bytes) != "data" || called {
+		t.Errorf("after Drain the region holds %s, and called is %t", region.Bytes, called)
+	}
+	if c.Poll() != 1 || !called {
+		t.Error("the next Poll did not deliver it")
 	}
 }

@@ -162,14 +162,14 @@ func testManyInFlight(r *rig) {
 
 func testDrain(r *rig) {
 	r.channel.Drain()
-	jobs := append(r.newJobs(20, 32<<10), r.newJobs(300, 512)...)
+	jobs := append(r.newJobs(8, 32<<10), r.newJobs(1000, 512)...)
 	r.start(jobs...)
 	callbacks := r.callbacks
 	r.channel.Drain()
 	if r.callbacks != callbacks {
 		r.Error("Drain ran a callback")
 	}
-	for _, j := range jobs {
+	for _, j := range slices.Backward(jobs) {
 		if !j.memoryIsRight() {
 			r.Fatalf("%+v had not run when Drain returned", j.shape)
 		}

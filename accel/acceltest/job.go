@@ -2,13 +2,10 @@ package acceltest
 
 import (
 	"bytes"
-	"crypto/aes"
 	"fmt"
 	"hash/crc32"
 	"sync/atomic"
 	"unsafe"
-
-	oracle "golang.org/x/crypto/xts"
 
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/accel/xts"
@@ -128,16 +125,8 @@ func (r *rig) chooseCipher(j *job) []byte {
 		blockBytes /= 2
 	}
 	unitBytes := []int{512, blockBytes}[r.random.IntN(2)]
-	both, sector := r.randomBytes(32<<r.random.IntN(2)), r.random.Uint64()>>1
-	key, err := xts.NewKey(both[:len(both)/2], both[len(both)/2:])
-	if err != nil {
-		r.Fatal(err)
-	}
-	reference, err := oracle.NewCipher(aes.NewCipher, both)
-	if err != nil {
-		r.Fatal(err)
-	}
-	j.parameters = accel.Cipher{Key: key, BlockBytes: blockBytes, UnitBytes: unitBytes, First: xts.Tweak{Low: sector}, Step: xts.Tweak{Low: 1}}
+	key, sector := r.keys[r.random.IntN(len(r.keys))], r.random.Uint64()>>1
+	j.parameters = accel.Cipher{Key: key.tested, BlockBytes: blockBytes, UnitBytes: unitBytes, First: xts.Tweak{Low: sector}, Step: xts.Tweak{Low: 1}}
 
 	output := make([]byte, len(j.input))
 	for start := 0; start < len(output); start += blockBytes {
@@ -145,9 +134,9 @@ func (r *rig) chooseCipher(j *job) []byte {
 		clear(block[:[]int{0, 0, 0, blockBytes - 1, blockBytes}[r.random.IntN(5)]])
 		for at := start; at < start+blockBytes; at += unitBytes {
 			if j.cipher == accel.OpEncrypt {
-				reference.Encrypt(output[at:], j.input[at:at+unitBytes], sector+uint64(at/unitBytes))
+				key.reference.Encrypt(output[at:], j.input[at:at+unitBytes], sector+uint64(at/unitBytes))
 			} else if !isZero(block) {
-				reference.Decrypt(output[at:], j.input[at:at+unitBytes], sector+uint64(at/unitBytes))
+				key.reference.Decrypt(output[at:], j.input[at:at+unitBytes], sector+uint64(at/unitBytes))
 			}
 		}
 	}

@@ -1,11 +1,15 @@
 package acceltest
 
 import (
+	"crypto/aes"
 	"math/rand/v2"
 	"testing"
 	"time"
 
+	oracle "golang.org/x/crypto/xts"
+
 	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/accel/xts"
 )
 
 // rig plays a poller that sleeps whenever it can, so a driver that forgets to wake it fails.
@@ -17,7 +21,13 @@ type rig struct {
 	random    *rand.Rand
 	woken     chan struct{}
 	patience  *time.Timer
+	keys      []key
 	callbacks int
+}
+
+type key struct {
+	tested    *xts.Key
+	reference *oracle.Cipher
 }
 
 func newRig(t *testing.T, driver accel.Driver, seed uint64) *rig {
@@ -25,6 +35,7 @@ func newRig(t *testing.T, driver accel.Driver, seed uint64) *rig {
 	r := &rig{T: t, driver: driver, woken: make(chan struct{}, 1), patience: time.NewTimer(2 * time.Minute)}
 	r.source = rand.NewChaCha8([32]byte{byte(seed)})
 	r.random = rand.New(r.source)
+	r.keys = []key{r.newKey(16), r.newKey(32), r.newKey(32)}
 	var err error
 	r.channel, err = accel.NewChannel(driver, accel.MaxBufferBytes, func() {
 		select {
@@ -37,6 +48,19 @@ func newRig(t *testing.T, driver accel.Driver, seed uint64) *rig {
 	}
 	t.Cleanup(r.channel.Close)
 	return r
+}
+
+func (r *rig) newKey(size int) key {
+	both := r.randomBytes(2 * size)
+	tested, err := xts.NewKey(both[:size], both[size:])
+	if err != nil {
+		r.Fatal(err)
+	}
+	reference, err := oracle.NewCipher(aes.NewCipher, both)
+	if err != nil {
+		r.Fatal(err)
+	}
+	return key{tested, reference}
 }
 
 func (r *rig) randomBytes(size int) []byte {

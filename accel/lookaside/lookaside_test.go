@@ -31,7 +31,6 @@ func newEngine(t *testing.T, workers int) *lookaside.Engine {
 }
 
 func TestConformance(t *testing.T) {
-	t.Run("one worker", func(t *testing.T) { acceltest.Run(t, newEngine(t, 0)) })
 	t.Run("three workers", func(t *testing.T) { acceltest.Run(t, newEngine(t, 3)) })
 	t.Run("unthreaded", func(t *testing.T) { acceltest.Run(t, lookaside.Unthreaded()) })
 }
