@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/npid-project/npid/accel"
@@ -29,6 +30,8 @@ type Controller struct {
 	pageShift uint          // of the smallest page, over 4 KiB
 	places    chan struct{} // holds a token for each command of Admin in flight
 	events    chan nvme.AsyncEvent
+
+	shuttingDown atomic.Bool
 }
 
 // Info is what connecting found out. It does not change.
@@ -92,6 +95,7 @@ func (c *Controller) Close() { c.Fail(ErrClosed) }
 // Shutdown has the target shut the controller down, which flushes its cache, and then closes it.
 func (c *Controller) Shutdown(ctx context.Context) error {
 	defer c.Close()
+	c.shuttingDown.Store(true)
 	if _, err := c.execute(ctx, "shut down", propertySet(nvme.RegCC, c.configuration()|nvme.CCShutdownNormal), nil); err != nil {
 		return err
 	}
@@ -174,8 +178,14 @@ func (c *Controller) connectQueue(ctx context.Context, qid uint16, p *poller.Pol
 		depth: c.info.QueueDepth, timeout: c.options.CommandTimeout,
 		inCapsuleBytes: inCapsuleBytes(&c.info.Identify),
 		maxH2CBytes:    int(min(l.maxH2CBytes, maxTransferBytes)) &^ (accel.MaxBlockBytes - 1), // so as to cut no block
-		ended:          c.Fail,
+		ended:          c.queueEnded,
 	}), nil
+}
+
+func (c *Controller) queueEnded(reason error) {
+	if !c.shuttingDown.Load() { // SPDK closes the I/O queues as the first step of a shutdown.
+		c.Fail(reason)
+	}
 }
 
 // inCapsuleBytes is the most data that an I/O command may carry with it.

@@ -374,6 +374,29 @@ func TestAssociationDiesWhole(t *testing.T) {
 	}
 }
 
+func TestShutdownOutlivesTheQueues(t *testing.T) {
+	scripted(t, func(t *testing.T, target *scriptedTarget) {
+		p, err := poller.New(poller.Config{})
+		must(t, err)
+		defer p.Close()
+		target.script = func(_ *session, command nvme.Command) bool {
+			if isFabrics(command, nvme.FabricsPropertySet) && command.CDW12&nvme.CCShutdownMask != 0 {
+				time.Sleep(time.Second)
+			}
+			return false
+		}
+		c := target.connect(t, target.options())
+		q, err := c.ConnectQueue(t.Context(), 1, p)
+		must(t, err)
+		result := make(chan error)
+		go func() { result <- c.Shutdown(t.Context()) }()
+		synctest.Wait()
+		q.fail(io.EOF)
+		must(t, <-result)
+		wantError(t, c.Err(), ErrClosed)
+	})
+}
+
 func TestLongLogIsReadInParts(t *testing.T) {
 	scripted(t, func(t *testing.T, target *scriptedTarget) {
 		log := randomBytes(1, 20000)

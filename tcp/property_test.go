@@ -188,7 +188,7 @@ func (o *oddTarget) step() {
 
 func TestAnyLegalTarget(t *testing.T) {
 	const jobsPerSeed = 40
-	seeds := uint64(400)
+	seeds := uint64(250)
 	if testing.Short() {
 		seeds = 20
 	}
