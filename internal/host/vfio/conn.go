@@ -125,20 +125,26 @@ func (c *Conn) Call(ctx context.Context, command uint16, body []byte, fds ...int
 	c.send(command, body, fds, answer)
 	timer := time.NewTimer(c.timeout)
 	defer timer.Stop()
+	var reply Reply
 	select {
-	case reply := <-answer:
-		if reply.command != command {
-			c.fail(fmt.Errorf("vfio-user command %d was answered as command %d", command, reply.command))
-			return Reply{}, c.Err()
-		}
-		return reply, reply.err
+	case reply = <-answer:
 	case <-ctx.Done():
 		return Reply{}, ctx.Err()
 	case <-timer.C:
 		c.fail(fmt.Errorf("no reply to vfio-user command %d within %v", command, c.timeout))
+		return Reply{}, c.Err()
 	case <-c.failed:
+		if len(answer) == 0 {
+			return Reply{}, c.Err()
+		}
+		reply = <-answer // It came just before the end.
 	}
-	return Reply{}, c.Err()
+	if reply.command != command {
+		closeAll(reply.FDs)
+		c.fail(fmt.Errorf("vfio-user command %d was answered as command %d", command, reply.command))
+		return Reply{}, c.Err()
+	}
+	return reply, reply.err
 }
 
 // send writes one message. With no answer channel it asks for no reply, and does not allocate.
