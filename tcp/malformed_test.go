@@ -1,8 +1,11 @@
 package tcp
 
 import (
+	"bytes"
 	"errors"
+	"net"
 	"testing"
+	"time"
 
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/tcp/pdu"
@@ -141,6 +144,40 @@ func FuzzReceive(f *testing.F) {
 		for _, x := range commands.all {
 			if len(x.results) != 1 {
 				t.Fatalf("results: %+v", x.results)
+			}
+		}
+	})
+}
+
+// recording is a connection that plays back a target's side.
+type recording struct {
+	net.Conn
+	stream *bytes.Reader
+}
+
+func (r recording) Read(p []byte) (int, error) { return r.stream.Read(p) }
+func (recording) Write(p []byte) (int, error)  { return len(p), nil }
+func (recording) Close() error                 { return nil }
+
+// FuzzAdminQueue lets the target say anything from its greeting on. Data must come from the stream, and all of it.
+func FuzzAdminQueue(f *testing.F) {
+	greeting := make([]byte, pdu.ICBytes)
+	pdu.ICResp{MaxH2CData: 4096}.Put(greeting)
+	seed := newRig(f, shape{noHeaderDigest: true, noDataDigest: true})
+	seed.give(1, 0, []byte("abc"), 0)
+	seed.give(1, 3, []byte("defgh"), pdu.FlagLast)
+	seed.respond(1, nvme.Success)
+	f.Add(append(greeting, seed.socket.toHost.Bytes()...))
+	f.Fuzz(func(t *testing.T, stream []byte) {
+		l := newLink(recording{stream: bytes.NewReader(stream)}, time.Minute)
+		if l.initialize(&Options{HeaderDigest: DigestPreferred, DataDigest: DigestPreferred}) != nil {
+			return
+		}
+		data := make([]byte, 8)
+		_, err := l.do("test", nvme.Command{Opcode: vendorOpcode}, data)
+		for _, b := range data {
+			if err == nil && bytes.IndexByte(stream[pdu.ICBytes:], b) < 0 || err != nil && b != 0 {
+				t.Fatalf("got %x with error %v", data, err)
 			}
 		}
 	})

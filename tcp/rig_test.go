@@ -318,7 +318,9 @@ func (r *rig) take() (p received, ok bool) {
 	if errors.Is(err, pdu.ErrShort) || err == nil && frame.Bytes > len(wire) {
 		return p, false
 	}
-	must(r.t, err)
+	if err != nil {
+		r.t.Fatalf("the host sent a malformed PDU: %v", err)
+	}
 	r.socket.toTarget.Next(frame.Bytes)
 	p = received{Frame: frame, transfer: pdu.TransferOf(wire), data: frame.Data(wire)}
 	if frame.HasDataDigest() && frame.DataDigest(wire) != pdu.Digest(p.data) {
