@@ -151,7 +151,7 @@ func TestAttachingTakesLinearTime(t *testing.T) {
 					spec.ID = volumeID(number)
 					w.attach(spec)
 				}
-				if len(p.admin) > 12*volumes || len(p.controllers) != 2 {
+				if len(p.admin) > 10*volumes || len(p.controllers) != 2 {
 					t.Errorf("%d admin commands on %d controllers", len(p.admin), len(p.controllers))
 				}
 			})

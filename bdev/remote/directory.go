@@ -151,7 +151,7 @@ func (s *service) failed() {
 func (d *directory) rebuild() {
 	earlier, wasComplete, unreached := d.listings, d.complete, d.services[1:]
 	d.services, d.listings, d.complete = []*service{d.services[0]}, map[string][]Endpoint{}, true
-	for i := 0; i < len(d.services); i++ {
+	for i := 0; i < len(d.services); i++ { //nolint:intrange // follow makes the list longer.
 		d.complete = d.complete && d.services[i].log != nil
 		for _, entry := range d.services[i].log {
 			known := d.listings[entry.subNQN]

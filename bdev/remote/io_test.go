@@ -197,6 +197,7 @@ func TestFlushReachesEveryControllerThatTookWrites(t *testing.T) {
 		spec := directSpec(ports...)
 		spec.Policy = RoundRobin
 		d := w.attach(spec)
+		d.atOnce(flush())
 		d.atOnce(write(0, 1, 'a'))
 		d.atOnce(write(1, 1, 'a'))
 		// The second flush may not rely on the first, which is still under way.
@@ -209,8 +210,23 @@ func TestFlushReachesEveryControllerThatTookWrites(t *testing.T) {
 			}
 		}
 		d.expect(slow, nvme.Success, time.Second, time.Second+slack)
-		if ports[2].count(nvme.OpFlush) != 0 {
-			t.Error("a controller with nothing to flush was flushed")
+		if ports[2].count(nvme.OpFlush) != 1 {
+			t.Error("a controller with nothing to flush was flushed again")
+		}
+	})
+}
+
+func TestFlushReachesTheSuccessorOfALostController(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		a, b := w.newPort(), w.newPort()
+		d := w.attach(directSpec(a, b))
+		d.atOnce(flush())
+		d.atOnce(write(0, 1, 'a'))
+		w.cut(a)
+		w.run(time.Second)
+		d.atOnce(write(1, 1, 'b'))
+		if d.atOnce(flush()); a.count(nvme.OpFlush) != 2 || b.count(nvme.OpFlush) != 2 {
+			t.Errorf("the ports got %d and %d flushes", a.count(nvme.OpFlush), b.count(nvme.OpFlush))
 		}
 	})
 }

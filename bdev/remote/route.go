@@ -36,6 +36,9 @@ type cacheMark struct {
 	flushed atomic.Uint64 // the latest epoch that a finished flush covered
 }
 
+// inheritedEpoch is where a mark starts, dirty: the cache behind a new controller may hold what an earlier one acknowledged.
+const inheritedEpoch = 2
+
 func (m *cacheMark) wrote() {
 	if epoch := m.epoch.Load(); epoch&1 == 0 {
 		m.epoch.CompareAndSwap(epoch, epoch+1) // If it fails, another has marked the epoch.
@@ -43,6 +46,11 @@ func (m *cacheMark) wrote() {
 }
 
 func (m *cacheMark) dirty() bool { return m.epoch.Load() > m.flushed.Load() }
+
+// holdsOwnWrites is dirty, but for what was inherited.
+func (m *cacheMark) holdsOwnWrites() bool {
+	return m.epoch.Load() > max(m.flushed.Load(), inheritedEpoch)
+}
 
 // beginFlush returns what to pass to endFlush if the flush succeeds.
 func (m *cacheMark) beginFlush() (epoch uint64) {

@@ -202,5 +202,7 @@ func (s *session) retire(ctx context.Context) {
 func (s *session) newRoute(nsid uint32, blockBytes int) *route {
 	f := s.path.fabric
 	f.routesMade++
-	return &route{session: s, serial: f.routesMade, nsid: nsid, maxBlocks: uint32(s.maxBytes / blockBytes)}
+	r := &route{session: s, serial: f.routesMade, nsid: nsid, maxBlocks: uint32(s.maxBytes / blockBytes)}
+	r.cache.epoch.Store(inheritedEpoch)
+	return r
 }

@@ -102,7 +102,8 @@ type Endpoint struct {
 	Source    string `json:"source,omitempty"`    // the local IP address to use
 }
 
-func (e Endpoint) String() string {
+// describe is not String, which would hide the other fields of a struct that embeds an Endpoint.
+func (e Endpoint) describe() string {
 	text := e.Address
 	if e.Interface != "" {
 		text += " via " + e.Interface

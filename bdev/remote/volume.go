@@ -158,7 +158,7 @@ func (m *member) withdraw() {
 		return
 	}
 	m.route.ana.Store(uint32(ANAPersistentLoss))
-	if m.route.cache.dirty() {
+	if m.route.cache.holdsOwnWrites() {
 		m.volume.counters.unflushedLosses.Add(1)
 	}
 	m.route, m.namespace = nil, nil

@@ -93,6 +93,7 @@ func (w *warden) tend(ctx context.Context) (err error) {
 			return err
 		}
 		s.catalog.forget(changed, all)
+		w.forgetANA(changed, all)
 	}
 	round := !time.Now().Before(w.nextRound)
 	all = all || round && !s.announcesChanges()
@@ -155,7 +156,7 @@ func (w *warden) review(ctx context.Context, due []*inspection, round bool) (err
 	if err := inParallel(len(due), func(i int) error { return w.inspect(ctx, due[i]) }); err != nil {
 		return err
 	}
-	newANA := s.anaEvent.Swap(false) || round || !w.changingSince.IsZero() || len(due) > 0
+	newANA := s.anaEvent.Swap(false) || round || !w.changingSince.IsZero() || slices.ContainsFunc(due, w.needsANALog)
 	if newANA = newANA && s.reportsANA(); newANA {
 		if w.ana, err = readANALog(ctx, s.controller); err != nil {
 			return err
@@ -191,6 +192,22 @@ func (w *warden) inspect(ctx context.Context, i *inspection) (err error) {
 		return nil
 	}
 	return err
+}
+
+// needsANALog spares an attach the log if it can: that grows with the subsystem.
+func (w *warden) needsANALog(i *inspection) bool {
+	return i.doubts > 0 || i.namespace != nil && (w.ana == nil || w.ana.groups[i.namespace.anaGroup] == 0)
+}
+
+// forgetANA allows for an NSID that has come back in another group.
+func (w *warden) forgetANA(changed []uint32, all bool) {
+	if all {
+		w.session.anaEvent.Store(true)
+	} else if w.ana != nil {
+		for _, nsid := range changed {
+			delete(w.ana.namespaces, nsid)
+		}
+	}
 }
 
 func (w *warden) stateOf(ns *namespace) ANAState {
