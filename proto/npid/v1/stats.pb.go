@@ -110,10 +110,12 @@ type VolumeStats struct {
 	Write    *OperationStats        `protobuf:"bytes,4,opt,name=write,proto3" json:"write,omitempty"`
 	// Flushes, deallocations and the rest.
 	Other *OperationStats `protobuf:"bytes,5,opt,name=other,proto3" json:"other,omitempty"`
-	// Requests that a rate limit delayed.
+	// Waits that the volume's own rate limits imposed.
 	Throttled uint64 `protobuf:"varint,6,opt,name=throttled,proto3" json:"throttled,omitempty"`
 	// Writes that were held because their fate was unknown.
-	FencedWrites  uint64 `protobuf:"varint,7,opt,name=fenced_writes,json=fencedWrites,proto3" json:"fenced_writes,omitempty"`
+	FencedWrites uint64 `protobuf:"varint,7,opt,name=fenced_writes,json=fencedWrites,proto3" json:"fenced_writes,omitempty"`
+	// Bad data digests, in either direction.
+	DigestErrors  uint64 `protobuf:"varint,8,opt,name=digest_errors,json=digestErrors,proto3" json:"digest_errors,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -193,6 +195,13 @@ func (x *VolumeStats) GetThrottled() uint64 {
 func (x *VolumeStats) GetFencedWrites() uint64 {
 	if x != nil {
 		return x.FencedWrites
+	}
+	return 0
+}
+
+func (x *VolumeStats) GetDigestErrors() uint64 {
+	if x != nil {
+		return x.DigestErrors
 	}
 	return 0
 }
@@ -311,7 +320,7 @@ const file_npid_v1_stats_proto_rawDesc = "" +
 	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\x12\x16\n" +
 	"\x06errors\x18\x03 \x01(\x04R\x06errors\x123\n" +
 	"\alatency\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\alatency\x12%\n" +
-	"\x0elatency_counts\x18\x05 \x03(\x04R\rlatencyCounts\"\x90\x02\n" +
+	"\x0elatency_counts\x18\x05 \x03(\x04R\rlatencyCounts\"\xb5\x02\n" +
 	"\vVolumeStats\x12\x1b\n" +
 	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\x12\x16\n" +
 	"\x06device\x18\x02 \x01(\tR\x06device\x12+\n" +
@@ -319,7 +328,8 @@ const file_npid_v1_stats_proto_rawDesc = "" +
 	"\x05write\x18\x04 \x01(\v2\x17.npid.v1.OperationStatsR\x05write\x12-\n" +
 	"\x05other\x18\x05 \x01(\v2\x17.npid.v1.OperationStatsR\x05other\x12\x1c\n" +
 	"\tthrottled\x18\x06 \x01(\x04R\tthrottled\x12#\n" +
-	"\rfenced_writes\x18\a \x01(\x04R\ffencedWrites\"\x99\x02\n" +
+	"\rfenced_writes\x18\a \x01(\x04R\ffencedWrites\x12#\n" +
+	"\rdigest_errors\x18\b \x01(\x04R\fdigestErrors\"\x99\x02\n" +
 	"\vPollerStats\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12-\n" +
 	"\x04busy\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04busy\x12\x14\n" +

@@ -762,9 +762,8 @@ type Path struct {
 	// The target's ANA state for the volume, such as "optimized". Empty if unknown.
 	AnaState  string `protobuf:"bytes,3,opt,name=ana_state,json=anaState,proto3" json:"ana_state,omitempty"`
 	LastError string `protobuf:"bytes,4,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
-	// These count for the connection, which volumes of one subsystem share.
+	// Of the connection, which volumes of one subsystem share.
 	Reconnects    uint64 `protobuf:"varint,5,opt,name=reconnects,proto3" json:"reconnects,omitempty"`
-	DigestErrors  uint64 `protobuf:"varint,6,opt,name=digest_errors,json=digestErrors,proto3" json:"digest_errors,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -834,13 +833,6 @@ func (x *Path) GetReconnects() uint64 {
 	return 0
 }
 
-func (x *Path) GetDigestErrors() uint64 {
-	if x != nil {
-		return x.DigestErrors
-	}
-	return 0
-}
-
 // A remote namespace, shown to a host by a device.
 type Volume struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -856,9 +848,13 @@ type Volume struct {
 	BlockBytes uint32 `protobuf:"varint,7,opt,name=block_bytes,json=blockBytes,proto3" json:"block_bytes,omitempty"`
 	Blocks     uint64 `protobuf:"varint,8,opt,name=blocks,proto3" json:"blocks,omitempty"`
 	// 128 or 256 if it is encrypted, else 0.
-	KeyBits       uint32  `protobuf:"varint,9,opt,name=key_bits,json=keyBits,proto3" json:"key_bits,omitempty"`
-	Paths         []*Path `protobuf:"bytes,10,rep,name=paths,proto3" json:"paths,omitempty"`
-	Limits        *Limits `protobuf:"bytes,11,opt,name=limits,proto3" json:"limits,omitempty"`
+	KeyBits uint32  `protobuf:"varint,9,opt,name=key_bits,json=keyBits,proto3" json:"key_bits,omitempty"`
+	Paths   []*Path `protobuf:"bytes,10,rep,name=paths,proto3" json:"paths,omitempty"`
+	Limits  *Limits `protobuf:"bytes,11,opt,name=limits,proto3" json:"limits,omitempty"`
+	// The connections to its discovery controllers.
+	Discovery []*Path `protobuf:"bytes,12,rep,name=discovery,proto3" json:"discovery,omitempty"`
+	// Writes of unknown fate that may still land. I/O that overlaps them waits.
+	Fences        uint32 `protobuf:"varint,13,opt,name=fences,proto3" json:"fences,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -970,6 +966,20 @@ func (x *Volume) GetLimits() *Limits {
 	return nil
 }
 
+func (x *Volume) GetDiscovery() []*Path {
+	if x != nil {
+		return x.Discovery
+	}
+	return nil
+}
+
+func (x *Volume) GetFences() uint32 {
+	if x != nil {
+		return x.Fences
+	}
+	return 0
+}
+
 var File_npid_v1_volume_proto protoreflect.FileDescriptor
 
 const file_npid_v1_volume_proto_rawDesc = "" +
@@ -1023,7 +1033,7 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"\n" +
 	"deallocate\x18\x05 \x01(\bH\x00R\n" +
 	"deallocate\x88\x01\x01B\r\n" +
-	"\v_deallocate\"\xcb\x01\n" +
+	"\v_deallocate\"\xa6\x01\n" +
 	"\x04Path\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12(\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x12.npid.v1.PathStateR\x05state\x12\x1b\n" +
@@ -1032,8 +1042,7 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"last_error\x18\x04 \x01(\tR\tlastError\x12\x1e\n" +
 	"\n" +
 	"reconnects\x18\x05 \x01(\x04R\n" +
-	"reconnects\x12#\n" +
-	"\rdigest_errors\x18\x06 \x01(\x04R\fdigestErrors\"\xe2\x02\n" +
+	"reconnects\"\xa7\x03\n" +
 	"\x06Volume\x12'\n" +
 	"\x04spec\x18\x01 \x01(\v2\x13.npid.v1.VolumeSpecR\x04spec\x12\x16\n" +
 	"\x06device\x18\x02 \x01(\tR\x06device\x12\x12\n" +
@@ -1048,7 +1057,9 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"\bkey_bits\x18\t \x01(\rR\akeyBits\x12#\n" +
 	"\x05paths\x18\n" +
 	" \x03(\v2\r.npid.v1.PathR\x05paths\x12'\n" +
-	"\x06limits\x18\v \x01(\v2\x0f.npid.v1.LimitsR\x06limits*\x9c\x01\n" +
+	"\x06limits\x18\v \x01(\v2\x0f.npid.v1.LimitsR\x06limits\x12+\n" +
+	"\tdiscovery\x18\f \x03(\v2\r.npid.v1.PathR\tdiscovery\x12\x16\n" +
+	"\x06fences\x18\r \x01(\rR\x06fences*\x9c\x01\n" +
 	"\x0fMultipathPolicy\x12 \n" +
 	"\x1cMULTIPATH_POLICY_UNSPECIFIED\x10\x00\x12\x1d\n" +
 	"\x19MULTIPATH_POLICY_FAILOVER\x10\x01\x12 \n" +
@@ -1123,11 +1134,12 @@ var file_npid_v1_volume_proto_depIdxs = []int32{
 	3,  // 10: npid.v1.Volume.state:type_name -> npid.v1.VolumeState
 	11, // 11: npid.v1.Volume.paths:type_name -> npid.v1.Path
 	13, // 12: npid.v1.Volume.limits:type_name -> npid.v1.Limits
-	13, // [13:13] is the sub-list for method output_type
-	13, // [13:13] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	11, // 13: npid.v1.Volume.discovery:type_name -> npid.v1.Path
+	14, // [14:14] is the sub-list for method output_type
+	14, // [14:14] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_npid_v1_volume_proto_init() }

@@ -1,0 +1,169 @@
+// Package daemon puts the daemon together: the stored state, the pollers, the
+// model, and the gRPC and HTTP servers.
+//
+// A Daemon owns all of these from Start to Close. Apart from raising GOMAXPROCS
+// it changes nothing about its process, so several may run in one.
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+
+	"go.uber.org/zap"
+
+	"github.com/npid-project/npid/bdev/remote"
+	"github.com/npid-project/npid/internal/config"
+	"github.com/npid-project/npid/internal/datapath"
+	"github.com/npid-project/npid/internal/dirlock"
+	"github.com/npid-project/npid/internal/fdstore"
+	"github.com/npid-project/npid/internal/linkwatch"
+	"github.com/npid-project/npid/internal/metrics"
+	"github.com/npid-project/npid/internal/store"
+	"github.com/npid-project/npid/internal/version"
+	"github.com/npid-project/npid/sma"
+)
+
+// Options is what a daemon takes from its process. The zero value is usable.
+type Options struct {
+	Log *zap.Logger
+	// Store, unless it is nil or fdstore.None, keeps hosts attached from one daemon to the next.
+	Store fdstore.Store
+}
+
+// Daemon is a running daemon.
+type Daemon struct {
+	config      *config.Config
+	log         *zap.Logger
+	descriptors fdstore.Store
+
+	grpcListeners []net.Listener
+	httpListener  net.Listener // nil without metrics
+	dataPath      *datapath.DataPath
+	model         *sma.Model
+	metrics       *metrics.Registry
+	pulse         pulse
+
+	stopping chan struct{}
+	undo     []func() error // run last to first
+	close    func() error
+}
+
+// Start checks the settings, restores what is stored, and serves. It waits for no target.
+func Start(c *config.Config, options Options) (*Daemon, error) {
+	if err := c.Check(); err != nil {
+		return nil, err
+	}
+	d := &Daemon{
+		config: c, log: cmp.Or(options.Log, zap.NewNop()), descriptors: cmp.Or(options.Store, fdstore.None),
+		stopping: make(chan struct{}),
+	}
+	d.close = sync.OnceValue(d.stop)
+	if err := d.start(); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	return d, nil
+}
+
+// start does all that may fail before it adopts any host, so a bad setting costs no host its drive.
+func (d *Daemon) start() error {
+	c := d.config
+	stored, state, err := store.Open(c.StateDir, store.Keys{
+		File: c.Keys.MasterKeyFile, PreviousFile: c.Keys.PreviousMasterKeyFile, AllowUnreadable: c.Keys.LockUnreadable,
+	})
+	if err != nil {
+		return err
+	}
+	d.undo = append(d.undo, stored.Close)
+	lock, err := dirlock.Acquire(c.RunDir, "npid.lock", 0o750)
+	if err != nil {
+		return fmt.Errorf("run folder: %w", err)
+	}
+	d.undo = append(d.undo, lock.Close)
+
+	for _, port := range c.Fabric.Ports {
+		if err := (linkwatch.Port{Interface: port.Interface, Addresses: port.Addresses, MTU: port.MTU}).SetUp(); err != nil {
+			// Volumes may have other paths, so one missing port does not keep them all down.
+			d.log.Error("cannot set up a storage port", zap.String("interface", port.Interface), zap.Error(err))
+		}
+	}
+	serveGRPC, err := d.listenGRPC()
+	if err != nil {
+		return err
+	}
+	if err := d.listenHTTP(); err != nil {
+		return err
+	}
+	if d.dataPath, err = datapath.Start(c.Pollers, c.Accel, d.log); err != nil {
+		return err
+	}
+	d.atStop(d.dataPath.Stop)
+	d.pulse.turn = func() { d.dataPath.Stats() }
+
+	parts := sma.Parts{Config: c, Log: d.log, Store: stored, Descriptors: d.descriptors, DataPath: d.dataPath, Fabric: d.startFabric()}
+	if d.model, err = sma.Open(parts, state); err != nil {
+		return err
+	}
+	d.undo = append(d.undo, d.stopModel)
+	d.metrics = metrics.New(d.model.Measure, d.dataPath.Stats)
+	serveGRPC()
+	d.serveHTTP()
+	d.log.Info("ready", zap.String("version", version.String()), zap.String("grpc", d.GRPCAddress()), zap.String("metrics", d.MetricsAddress()),
+		zap.String("state_dir", c.StateDir), zap.Int("devices", len(state.Devices)), zap.Int("volumes", len(state.Volumes)))
+	return nil
+}
+
+func (d *Daemon) atStop(stop func()) {
+	d.undo = append(d.undo, func() error { stop(); return nil })
+}
+
+func (d *Daemon) startFabric() *remote.Fabric {
+	links, err := linkwatch.New()
+	if err != nil {
+		d.log.Warn("cannot watch the network's links, so only keep-alives will find a pulled cable", zap.Error(err))
+	} else {
+		d.atStop(links.Close)
+	}
+	fabric := remote.NewFabric(remote.Config{Pollers: d.dataPath.Pollers, Log: d.log, Links: links})
+	d.atStop(fabric.Close)
+	return fabric
+}
+
+func (d *Daemon) stopModel() error {
+	if d.descriptors == fdstore.None {
+		return d.model.Close()
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), d.config.DrainTimeout)
+	defer cancel()
+	if err := d.model.Suspend(ctx); err != nil {
+		d.log.Warn("some commands are left for the next process", zap.Error(err))
+	}
+	return nil
+}
+
+// Close stops the daemon. With a descriptor store, its hosts stay attached and
+// wait for the next one; without, they lose their drives. It may be called again.
+func (d *Daemon) Close() error { return d.close() }
+
+func (d *Daemon) stop() (err error) {
+	close(d.stopping)
+	for _, undo := range slices.Backward(d.undo) {
+		err = errors.Join(err, undo())
+	}
+	return err
+}
+
+// GRPCAddress is the first place where the services listen, in the form that grpc.NewClient takes.
+func (d *Daemon) GRPCAddress() string { return addressOf(d.grpcListeners[0]) }
+
+// MetricsAddress is where metrics and health are served, or empty.
+func (d *Daemon) MetricsAddress() string {
+	if d.httpListener == nil {
+		return ""
+	}
+	return addressOf(d.httpListener)
+}

@@ -1,0 +1,75 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"time"
+
+	systemd "github.com/coreos/go-systemd/v22/daemon"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+	"golang.org/x/sys/unix"
+
+	"github.com/npid-project/npid/internal/config"
+	"github.com/npid-project/npid/internal/fdstore"
+)
+
+// Run makes this process the daemon until ctx ends, and reports to the service manager if it has one.
+func Run(ctx context.Context, c *config.Config, log *zap.Logger) error {
+	if err := forbidCoreDumps(); err != nil {
+		return fmt.Errorf("turn core dumps off: %w", err)
+	}
+	descriptors, err := fdstore.FromEnvironment()
+	if err != nil {
+		log.Warn("some of what the last process left is lost", zap.Error(err))
+	}
+	d, err := Start(c, Options{Log: log, Store: descriptors})
+	if err != nil {
+		return err
+	}
+	d.notify(systemd.SdNotifyReady)
+	if limit, _ := systemd.SdWatchdogEnabled(false); limit > 0 {
+		d.feedWatchdog(ctx, limit/4)
+	}
+	<-ctx.Done()
+	log.Info("stopping", zap.Bool("hosts_stay_attached", descriptors != fdstore.None))
+	return d.Close()
+}
+
+// forbidCoreDumps keeps keys off the disk. The limit alone does not stop a dump that is piped to a program.
+func forbidCoreDumps() error {
+	if err := unix.Setrlimit(unix.RLIMIT_CORE, &unix.Rlimit{}); err != nil {
+		return err
+	}
+	return unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0)
+}
+
+func (d *Daemon) notify(state string) {
+	if _, err := systemd.SdNotify(false, state); err != nil {
+		d.log.Warn("cannot notify the service manager", zap.Error(err))
+	}
+}
+
+// feedWatchdog feeds it only while every poller turns.
+func (d *Daemon) feedWatchdog(ctx context.Context, period time.Duration) {
+	for d.pulse.felt(ctx) {
+		d.notify(systemd.SdNotifyWatchdog)
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(period):
+		}
+	}
+}
+
+// NewLogger returns a logger to standard error.
+func NewLogger(settings config.Log) *zap.Logger {
+	format := zap.NewProductionEncoderConfig()
+	format.EncodeTime, format.EncodeDuration = zapcore.ISO8601TimeEncoder, zapcore.StringDurationEncoder
+	encoder := zapcore.NewConsoleEncoder(format)
+	if settings.Format == "json" {
+		encoder = zapcore.NewJSONEncoder(format)
+	}
+	return zap.New(zapcore.NewCore(encoder, zapcore.Lock(os.Stderr), settings.Level))
+}

@@ -1,0 +1,105 @@
+package sma
+
+import (
+	"context"
+
+	"github.com/google/uuid"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/internal/store"
+	npidv1 "github.com/npid-project/npid/proto/npid/v1"
+)
+
+func newLimiter(limits store.Limits) *bdev.Limiter {
+	limiter := bdev.NewLimiter()
+	limiter.Set(ratesOf(limits))
+	return limiter
+}
+
+func ratesOf(l store.Limits) bdev.Limits {
+	return bdev.Limits{
+		ReadOps: l.ReadIOPS, WriteOps: l.WriteIOPS, TotalOps: l.TotalIOPS,
+		ReadBytes: l.ReadBytes, WriteBytes: l.WriteBytes, TotalBytes: l.TotalBytes,
+	}
+}
+
+// pairLimits pairs each stored limit with its field in a message.
+func pairLimits(l *store.Limits, m *npidv1.Limits) map[*uint64]**uint64 {
+	return map[*uint64]**uint64{
+		&l.ReadIOPS: &m.ReadIops, &l.WriteIOPS: &m.WriteIops, &l.TotalIOPS: &m.TotalIops,
+		&l.ReadBytes: &m.ReadBytesPerSecond, &l.WriteBytes: &m.WriteBytesPerSecond, &l.TotalBytes: &m.TotalBytesPerSecond,
+	}
+}
+
+func changeLimits(limits store.Limits, change *npidv1.Limits) store.Limits {
+	for limit, field := range pairLimits(&limits, change) {
+		if *field != nil {
+			*limit = **field
+		}
+	}
+	return limits
+}
+
+func describeLimits(limits store.Limits) *npidv1.Limits {
+	message := new(npidv1.Limits)
+	for limit, field := range pairLimits(&limits, message) {
+		if *limit != 0 {
+			*field = limit
+		}
+	}
+	return message
+}
+
+// setLimits changes a volume's limits, or with no id the device's. With an id, the name may be empty.
+func (m *Model) setLimits(ctx context.Context, deviceName string, id uuid.UUID, change *npidv1.Limits) (store.Limits, error) {
+	if id == uuid.Nil {
+		return m.limitDevice(ctx, deviceName, change)
+	}
+	if _, err := m.findDevice(deviceName); err != nil && deviceName != "" {
+		return store.Limits{}, err
+	}
+	unlock, err := m.lock(ctx, id)
+	if err != nil {
+		return store.Limits{}, err
+	}
+	defer unlock()
+	v, err := m.findVolume(id)
+	switch {
+	case err != nil:
+		return store.Limits{}, err
+	case v.record.Detaching:
+		return store.Limits{}, status.Errorf(codes.NotFound, "volume %s is being detached", id)
+	case deviceName != "" && deviceName != v.device.name:
+		return store.Limits{}, invalid("volume_id", "volume %s is on device %s, not %s", id, v.device.name, deviceName)
+	}
+	record := v.record
+	record.Limits = changeLimits(record.Limits, change)
+	if err := m.commit(store.PutVolume(record)); err != nil {
+		return store.Limits{}, err
+	}
+	v.limiter.Set(ratesOf(record.Limits))
+	m.publish(func() { v.record = record })
+	return record.Limits, nil
+}
+
+func (m *Model) limitDevice(ctx context.Context, name string, change *npidv1.Limits) (store.Limits, error) {
+	unlock, err := m.lock(ctx, name)
+	if err != nil {
+		return store.Limits{}, err
+	}
+	defer unlock()
+	d, err := m.findDevice(name)
+	if err != nil {
+		return store.Limits{}, err
+	}
+	record := d.record
+	record.Limits = changeLimits(record.Limits, change)
+	if err := m.commit(store.PutDevice(record)); err != nil {
+		return store.Limits{}, err
+	}
+	d.limiter.Set(ratesOf(record.Limits))
+	m.publish(func() { d.record = record })
+	return record.Limits, nil
+}
