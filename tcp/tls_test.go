@@ -70,3 +70,9 @@ func TestRecordLayerFailsToFlush(t *testing.T) {
 	r.socket.room, r.socket.writeErr = unlimited, unix.EPIPE
 	r.wantResult(x, Unknown, nvme.HostPathError)
 }
+
+func TestCommandTakenByAFailingRecordLayerMayHaveBeenSent(t *testing.T) {
+	r := newRig(t, shape{wrap: withRecordLayer})
+	r.socket.writeErr = unix.EPIPE
+	r.wantResult(r.submit(nvme.OpFlush, nil), Unknown, nvme.HostPathError)
+}
