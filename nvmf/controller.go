@@ -151,6 +151,7 @@ func (s *shutdown) Complete(r *Request) {
 	if r.Status == nvme.Success {
 		c.state.stopped = 1
 		c.state.cache = cacheUnclaimed // The next driver will ask again.
+		c.applyCachePolicy()
 	}
 	s.done(r.Status)
 }
@@ -197,9 +198,9 @@ func (c *Controller) hasWriteCache() bool {
 	return c.state.cache == cachePresent
 }
 
-// applyCachePolicy writes through for a host that has no reason to flush.
+// applyCachePolicy writes through unless the host knows that it must flush.
 func (c *Controller) applyCachePolicy() {
-	c.writeThrough.Store(c.state.cache == cacheAbsent || c.state.features.writeCache == 0)
+	c.writeThrough.Store(c.state.cache != cachePresent || c.state.features.writeCache == 0)
 }
 
 // markBusy counts the milliseconds of a command that no other has counted, and returns when the last ends.

@@ -74,6 +74,9 @@ func (c *Controller) park(r *Request) {
 		r.finish(nvme.AsyncEventLimitExceeded | nvme.DoNotRetry)
 		return
 	}
+	if r.Replayed { // The predecessor may have masked an event that it never got to send.
+		clear(c.state.events.masked[:])
+	}
 	r.phase = phaseEvent
 	c.parked = append(c.parked, r)
 	c.deliverEvents()
