@@ -3,6 +3,7 @@ package bdev
 import (
 	"context"
 	"fmt"
+	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -86,9 +87,22 @@ func (c *memoryChannel) Submit(r *Request) {
 	case OpWrite:
 		c.transfer(r, blocks)
 	default:
-		clear(blocks)
+		zero(blocks, int(r.LBA*blockBytes))
 		r.Done(nvme.Success)
 	}
+}
+
+// zero gives whole pages back to the kernel, so that discarding a large device does not make it resident.
+func zero(blocks []byte, offset int) {
+	page := os.Getpagesize()
+	head := min(-offset&(page-1), len(blocks))
+	tail := head + (len(blocks)-head)&^(page-1)
+	if tail == head || unix.Madvise(blocks[head:tail], unix.MADV_DONTNEED) != nil {
+		clear(blocks)
+		return
+	}
+	clear(blocks[:head])
+	clear(blocks[tail:])
 }
 
 func (c *memoryChannel) transfer(r *Request, blocks []byte) {
