@@ -1,0 +1,182 @@
+package rig
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials/insecure"
+
+	npidv1 "github.com/npid-project/npid/proto/npid/v1"
+	smapb "github.com/npid-project/npid/proto/sma"
+)
+
+// Options says how to run the daemon.
+type Options struct {
+	Pollers    int // default 1
+	Supervised bool
+	Config     string // the text of its configuration file
+	Metrics    string // default: off
+}
+
+// Daemon is a running "npid serve".
+type Daemon struct {
+	Control npidv1.ControlServiceClient
+	SMA     smapb.StorageManagementAgentClient
+	// Socket is where it serves gRPC.
+	Socket string
+
+	folder  string
+	program string
+	process *exec.Cmd
+}
+
+// StartDaemon runs the daemon until the test ends, with the accel driver that NPID_TEST_ACCEL names.
+func StartDaemon(t testing.TB, options Options) *Daemon {
+	t.Helper()
+	d := &Daemon{folder: Folder(t)}
+	d.program, d.Socket = filepath.Join(d.folder, "npid"), filepath.Join(d.folder, "run", "npid.sock")
+	d.install(t)
+	config := filepath.Join(d.folder, "npid.yaml")
+	must(t, os.WriteFile(config, []byte(options.Config), 0o600))
+	log, err := os.Create(filepath.Join(d.folder, "log"))
+	must(t, err)
+	defer log.Close()
+
+	d.process = exec.Command(d.program, "serve", "--config", config,
+		"--state-dir", filepath.Join(d.folder, "state"), "--run-dir", filepath.Join(d.folder, "run"),
+		"--metrics="+options.Metrics, "--pollers", strconv.Itoa(max(options.Pollers, 1)),
+		"--accel", cmp.Or(os.Getenv("NPID_TEST_ACCEL"), "inline"))
+	if options.Supervised {
+		d.process.Args = append(d.process.Args, "--supervise")
+	}
+	d.process.Stdout, d.process.Stderr = log, log
+	must(t, d.process.Start())
+	t.Cleanup(func() { d.stop(t) })
+
+	conn, err := grpc.NewClient("unix:"+d.Socket, grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithDefaultCallOptions(grpc.WaitForReady(true)),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 5 * time.Millisecond, Multiplier: 1, MaxDelay: 5 * time.Millisecond},
+			MinConnectTimeout: Patience,
+		}))
+	must(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	d.Control, d.SMA = npidv1.NewControlServiceClient(conn), smapb.NewStorageManagementAgentClient(conn)
+	d.awaitService(t)
+	return d
+}
+
+// Context bounds one call.
+func Context(t testing.TB) context.Context {
+	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+func (d *Daemon) awaitService(t testing.TB) {
+	t.Helper()
+	ctx := Context(t)
+	Eventually(t, "the daemon to serve", func() bool {
+		_, err := d.Control.GetStatus(ctx, &npidv1.GetStatusRequest{})
+		return err == nil
+	})
+}
+
+// install puts a new file at the program's path, as a package manager does.
+func (d *Daemon) install(t testing.TB) {
+	t.Helper()
+	must(t, exec.Command("cp", Program(t, "npid"), d.program+".new").Run())
+	must(t, os.Rename(d.program+".new", d.program))
+}
+
+func (d *Daemon) stop(t testing.TB) {
+	_ = d.process.Process.Signal(syscall.SIGTERM)
+	overdue := time.AfterFunc(Patience, func() { _ = d.process.Process.Kill() })
+	defer overdue.Stop()
+	if err := d.process.Wait(); err != nil {
+		t.Errorf("the daemon ended with: %v", err)
+	}
+	log := d.Log()
+	if at := strings.Index(log, "\ngoroutine "); at >= 0 {
+		t.Errorf("the daemon panicked:\n%s", log[max(0, at-1000):min(len(log), at+4000)])
+	} else if t.Failed() {
+		t.Logf("the end of the daemon's log:\n%s", log[max(0, len(log)-8000):])
+	}
+}
+
+// Log returns what the daemon has logged.
+func (d *Daemon) Log() string {
+	text, _ := os.ReadFile(filepath.Join(d.folder, "log"))
+	return string(text)
+}
+
+// PID is the process that was started: the parent, if the daemon is supervised.
+func (d *Daemon) PID() int { return d.process.Process.Pid }
+
+// Child returns a supervised daemon's process, or 0 if there is none just now.
+func (d *Daemon) Child() int {
+	stats, _ := filepath.Glob("/proc/[0-9]*/stat")
+	for _, path := range stats {
+		stat, _ := os.ReadFile(path)
+		var pid, parent int
+		var state string
+		if _, err := fmt.Sscanf(string(stat), "%d (npid) %s %d", &pid, &state, &parent); err == nil && parent == d.PID() && state != "Z" {
+			return pid
+		}
+	}
+	return 0
+}
+
+// Restart has a supervised daemon hand over to a successor, and waits for that to serve.
+func (d *Daemon) Restart(t testing.TB) {
+	t.Helper()
+	d.replace(t, func(int) error { return d.process.Process.Signal(syscall.SIGHUP) })
+	d.awaitService(t)
+}
+
+// Kill ends a supervised daemon with SIGKILL, and returns as soon as there is a successor.
+func (d *Daemon) Kill(t testing.TB) {
+	t.Helper()
+	d.replace(t, func(child int) error { return syscall.Kill(child, syscall.SIGKILL) })
+}
+
+// Crash is Kill that waits for the successor to serve.
+func (d *Daemon) Crash(t testing.TB) {
+	t.Helper()
+	d.Kill(t)
+	d.awaitService(t)
+}
+
+// Upgrade is Restart into a new file.
+func (d *Daemon) Upgrade(t testing.TB) {
+	t.Helper()
+	d.install(t)
+	d.Restart(t)
+	if running, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", d.Child())); running != d.program {
+		t.Fatalf("after the upgrade the daemon runs %q", running)
+	}
+}
+
+func (d *Daemon) replace(t testing.TB, end func(child int) error) {
+	t.Helper()
+	old := d.Child()
+	if old == 0 {
+		t.Fatal("the supervisor has no child")
+	}
+	must(t, end(old))
+	Eventually(t, "a successor", func() bool {
+		child := d.Child()
+		return child != 0 && child != old
+	})
+}
