@@ -1,0 +1,106 @@
+# Run with: promtool test rules alerts_test.yaml
+# Each series is healthy for the first ten minutes, and not afterwards.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="npid",instance="card"}', values: 1x9 0x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidDown, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidDown
+        exp_alerts:
+          - exp_labels: {severity: "critical", job: "npid", instance: "card"}
+            exp_annotations: {summary: "npid does not answer on card, so its hosts' I/O may be stalled."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_device_state{device="pf0vf0",state="failed"}', values: 0x9 1x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidDeviceFailed, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidDeviceFailed
+        exp_alerts:
+          - exp_labels: {severity: "critical", device: "pf0vf0", state: "failed"}
+            exp_annotations: {summary: "Device pf0vf0 has stopped. npictl status says why."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_volume_state{device="pf0vf0",volume="v",state="offline"}', values: 0x9 1x10}
+      - {series: 'npid_volume_state{device="pf0vf0",volume="v",state="online"}', values: 1x9 0x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidVolumeUnavailable, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidVolumeUnavailable
+        exp_alerts:
+          - exp_labels: {severity: "critical", device: "pf0vf0", volume: "v", state: "offline"}
+            exp_annotations: {summary: "Volume v is offline, and its host cannot use it."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_volume_timeouts_total{device="pf0vf0",volume="v"}', values: 0x15 3x4}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidVolumeTimeouts, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidVolumeTimeouts
+        exp_alerts:
+          - exp_labels: {severity: "critical", device: "pf0vf0", volume: "v"}
+            exp_annotations: {summary: "I/O to volume v failed because no path served it in time."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_volume_unflushed_losses_total{device="pf0vf0",volume="v"}', values: 0x15 1x4}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidUnflushedWritesAtRisk, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidUnflushedWritesAtRisk
+        exp_alerts:
+          - exp_labels: {severity: "warning", device: "pf0vf0", volume: "v"}
+            exp_annotations: {summary: "A target went away with unflushed writes of volume v. If it lost power, they are lost."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_path_up{device="pf0vf0",volume="v",path="p"}', values: 1x9 0x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidPathDown, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidPathDown
+        exp_alerts:
+          - exp_labels: {severity: "warning", device: "pf0vf0", volume: "v", path: "p"}
+            exp_annotations: {summary: "Volume v has lost its path to p."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_path_reconnects_total{device="pf0vf0",volume="v",path="p"}', values: 0x9 1+1x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidPathFlapping, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidPathFlapping
+        exp_alerts:
+          - exp_labels: {severity: "warning", path: "p"}
+            exp_annotations: {summary: "The connection to p keeps breaking."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_volume_digest_errors_total{device="pf0vf0",volume="v"}', values: 0x15 2x4}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidDigestErrors, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidDigestErrors
+        exp_alerts:
+          - exp_labels: {severity: "warning", device: "pf0vf0", volume: "v"}
+            exp_annotations: {summary: "Data of volume v was damaged on the network, and sent again."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_poller_busy_seconds_total{poller="0"}', values: 0+10x9 148+58x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidPollerSaturated, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidPollerSaturated
+        exp_alerts:
+          - exp_labels: {severity: "warning", poller: "0"}
+            exp_annotations: {summary: "Poller 0 is over 90% busy. Add pollers, or set limits."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_pool_waits_total{poller="0"}', values: 0x9 5+5x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidPoolExhausted, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidPoolExhausted
+        exp_alerts:
+          - exp_labels: {severity: "warning", poller: "0"}
+            exp_annotations: {summary: "I/O on poller 0 keeps waiting for buffers. Raise pollers.pool_size."}
