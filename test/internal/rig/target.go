@@ -1,0 +1,30 @@
+package rig
+
+import (
+	"testing"
+
+	"github.com/npid-project/npid/internal/target"
+)
+
+// Target is the project's own NVMe/TCP target, in the test's process.
+type Target struct {
+	Address   string
+	VolumeIDs []string
+}
+
+// StartTarget serves volumes of 8 MiB from memory until the test ends.
+func StartTarget(t testing.TB, volumes int) *Target {
+	t.Helper()
+	namespaces := make([]target.Namespace, volumes)
+	for i := range namespaces {
+		namespaces[i].Bytes = 8 << 20
+	}
+	running, err := target.Start(target.Config{Namespaces: namespaces})
+	must(t, err)
+	t.Cleanup(func() { must(t, running.Close()) })
+	started := &Target{Address: running.Address()}
+	for _, namespace := range running.Namespaces {
+		started.VolumeIDs = append(started.VolumeIDs, namespace.UUID.String())
+	}
+	return started
+}

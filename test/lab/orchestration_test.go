@@ -1,0 +1,61 @@
+//go:build lab
+
+package lab
+
+import (
+	"fmt"
+	"net"
+	"path/filepath"
+	"testing"
+
+	npidv1 "github.com/npid-project/npid/proto/npid/v1"
+	smapb "github.com/npid-project/npid/proto/sma"
+	nvmepb "github.com/npid-project/npid/proto/sma/nvme"
+	"github.com/npid-project/npid/test/internal/rig"
+)
+
+// TestOrchestration gives a running guest its drives, in the two ways that spdk-csi uses.
+func TestOrchestration(t *testing.T) {
+	target := newNvmet(t)
+	address := target.listen(t, 1)
+	qmp := filepath.Join(rig.Folder(t), "qmp")
+	host := startHost(t, "-qmp", "unix:"+qmp+",server=on,wait=off",
+		"-device", "pci-bridge,id=drives,chassis_nr=1",
+		"-netdev", "user,id=net", "-device", "virtio-net-pci,netdev=net,romfile=")
+	daemon := rig.StartDaemon(t, rig.Options{Config: fmt.Sprintf("qmp: {address: 'unix:%s', buses: [{name: drives, count: 32}]}", qmp)})
+
+	t.Run("hot-plug", func(t *testing.T) {
+		created, err := daemon.SMA.CreateDevice(rig.Context(t), &smapb.CreateDeviceRequest{
+			Params: &smapb.CreateDeviceRequest_Nvme{Nvme: &nvmepb.DeviceParameters{PhysicalId: 3}},
+		})
+		must(t, err)
+		volume := target.addVolume(t, 4096, 16)
+		daemon.AttachOverSMA(t, &npidv1.Device{Handle: created.GetHandle()}, volume.id, address)
+		host.until(t, "grep -qs %s /sys/bus/pci/devices/*/nvme/*/*/uuid", volume.id)
+		host.run(t, "%s --filename=%s --rw=randwrite --bs=16k --size=4m", fioVerified, host.disk(t, volume.id))
+
+		daemon.Detach(t, volume.id)
+		_, err = daemon.SMA.DeleteDevice(rig.Context(t), &smapb.DeleteDeviceRequest{Handle: created.GetHandle()})
+		must(t, err)
+		host.until(t, "! lspci -d ::0108 | grep -q .")
+	})
+
+	t.Run("nvme connect", func(t *testing.T) {
+		const nqn = "nqn.2026-12.test:exported"
+		created, err := daemon.Control.CreateDevice(rig.Context(t), &npidv1.CreateDeviceRequest{Spec: &npidv1.DeviceSpec{
+			Kind: &npidv1.DeviceSpec_Tcp{Tcp: &npidv1.TcpSpec{Subnqn: nqn, Listeners: []string{"127.0.0.1:0"}, Hosts: []string{hostNQN}}},
+		}})
+		must(t, err)
+		volume := target.addVolume(t, 512, 16)
+		daemon.AttachOverSMA(t, created.GetDevice(), volume.id, address)
+		_, port, err := net.SplitHostPort(created.GetDevice().GetSpec().GetTcp().GetListeners()[0])
+		must(t, err)
+
+		// QEMU's user network takes 10.0.2.2 to this machine's loopback.
+		host.run(t, `modprobe -a virtio_net nvme-tcp
+			ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0
+			nvme connect -t tcp -a 10.0.2.2 -s %s -n %s -q %s --hostid %s --hdr-digest --data-digest`, port, nqn, hostNQN, volume.id)
+		host.run(t, "%s --filename=%s --rw=randwrite --bsrange=512-512k --size=12m", fioVerified, host.disk(t, volume.id))
+		host.run(t, "nvme disconnect -n %s", nqn)
+	})
+}

@@ -1,0 +1,63 @@
+//go:build lab
+
+package lab
+
+import (
+	"os/exec"
+	"strings"
+	"testing"
+)
+
+// TestPackageUnderSystemd installs the .deb on a Debian whose first process is systemd.
+func TestPackageUnderSystemd(t *testing.T) {
+	g, err := startGuest(guestOptions{cpus: 2, systemd: true})
+	must(t, err)
+	t.Cleanup(g.stop)
+	if output, err := exec.Command("make", "-C", "../..", "packages", "ARCHES=amd64", "FORMATS=deb", "PACKAGE_DIR="+g.job).CombinedOutput(); err != nil {
+		t.Fatalf("%v:\n%s", err, output)
+	}
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Log(g.run(t, "journalctl -u npid --no-pager -n 60; tail /tmp/*.log || true"))
+		}
+	})
+
+	g.run(t, "dpkg -i npid_*.deb; setpriv --reuid=nobody --regid=nogroup --clear-groups npid demo")
+	g.run(t, "systemctl start npid")
+	if user := g.run(t, "stat -c %%U /proc/$(systemctl show -P MainPID npid)/"); user != "npid" {
+		t.Errorf("the daemon runs as %s", user)
+	}
+
+	const volumeID = "11111111-2222-4333-8444-555555555555"
+	g.run(t, `npid target --namespace size=32M,uuid=%[1]s >/tmp/target.log 2>&1 &
+		npictl volume new-key >/tmp/key
+		npictl device create pf0vf0
+		until grep -q %[1]s /tmp/target.log; do sleep 0.2; done
+		npictl volume attach %[1]s --device pf0vf0 --discovery 127.0.0.1:4420 --key-file /tmp/key`, volumeID)
+	stored := g.run(t, "systemctl show -P NFileDescriptorStore npid")
+
+	// Any member of the group may be a host.
+	verified := g.start(t, `setpriv --reuid=nobody --regid=npid --clear-groups npihost verify /run/npid/pf0vf0 --duration 0 --max-size 32K --length 2M &
+		echo $! >/tmp/verify.pid; wait $!`)
+	const awaitIO = `count() { busybox wget -qO- 127.0.0.1:9464/metrics | sed -n 's/^npid_volume_operations_total.*op="write".*} //p'; }
+		until [ "$(count)" -gt 100 ]; do [ $SECONDS -lt 90 ]; sleep 0.5; done`
+	g.run(t, awaitIO)
+	for _, replace := range []string{
+		"systemctl restart npid",
+		"systemctl kill --signal=KILL npid",
+		"dpkg -i npid_*.deb",
+	} {
+		old := g.run(t, "systemctl show -P MainPID npid")
+		g.run(t, "%s", replace)
+		g.until(t, `[ "$(systemctl show -P SubState npid)" = running ] && [ $(systemctl show -P MainPID npid) != %s ]`, old)
+		g.run(t, awaitIO)
+	}
+	g.run(t, "kill $(cat /tmp/verify.pid)")
+	t.Log(verified())
+	g.until(t, "[ $(systemctl show -P NFileDescriptorStore npid) = %s ]", stored)
+
+	g.run(t, "systemctl stop npid")
+	if got := g.run(t, "systemctl show -P Result -P NFileDescriptorStore npid"); strings.Join(strings.Fields(got), " ") != "success 0" {
+		t.Errorf("after a stop, the result and the number of stored descriptors are %q", got)
+	}
+}
