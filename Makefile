@@ -1,0 +1,88 @@
+VERSION ?= $(shell git describe --tags --match 'v*' 2>/dev/null | cut -c2- | grep . || echo "0.0.$$(git rev-list --count HEAD)")
+ARCHES ?= amd64 arm64
+FORMATS ?= deb rpm
+PACKAGE_DIR ?= dist
+FUZZ_TIME ?= 1m
+
+MODULE := github.com/npid-project/npid
+GO_BUILD := CGO_ENABLED=0 go build -ldflags '-X $(MODULE)/internal/version.release=$(VERSION)'
+
+# Tools are pinned here, which keeps them out of the module's requirements.
+LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+BUF := go run github.com/bufbuild/buf/cmd/buf@v1.75.0
+NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
+export PATH := $(CURDIR)/bin/tools:$(PATH)
+
+# The packages that have tests under a build tag.
+tagged = $(sort $(dir $(shell grep -rlx --include='*_test.go' '//go:build $(1)' .)))
+
+.PHONY: build test test-race test-arm64 test-purego test-lookaside test-system test-lab lint generate check-generated fuzz bench packages clean
+
+build:
+	$(GO_BUILD) -o bin/ ./cmd/...
+
+test:
+	go test ./...
+
+test-race:
+	go test -race -short ./...
+
+# Needs qemu-user-static, on any other architecture.
+test-arm64:
+	GOARCH=arm64 go test -short -exec qemu-aarch64-static ./...
+
+test-purego:
+	go test -short -tags purego ./accel/... ./crypto
+
+test-lookaside:
+	NPID_TEST_ACCEL=lookaside go test ./bdev/... ./crypto/... ./npi/... ./nvmf/... ./tcp/... ./test/conformance/... ./test/restart/...
+
+# Needs root, fio, openssl, iproute2, nftables and prometheus.
+test-system:
+	GOBIN=$(CURDIR)/bin/tools go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
+	go test -tags system $(call tagged,system)
+
+# Needs root the first time, to build the lab.
+test-lab:
+	test/lab/bin/build
+	go test -tags lab -count=1 -timeout 30m -v ./test/lab
+
+lint:
+	go build ./...
+	go vet -tags lab,system ./...
+	GOARCH=arm64 go vet ./accel/...
+	$(LINT) run
+	$(BUF) lint
+
+generate:
+	GOBIN=$(CURDIR)/bin/tools go install google.golang.org/protobuf/cmd/protoc-gen-go@v1.36.12
+	GOBIN=$(CURDIR)/bin/tools go install google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
+	$(BUF) generate
+	go generate ./...
+	go mod tidy
+
+check-generated: generate
+	git diff --exit-code
+	test -z "$$(git status --porcelain)"
+	$(BUF) breaking --against proto/released.binpb
+
+fuzz:
+	@grep -rEo --include='*_test.go' '^func Fuzz\w+' . | while IFS=': ' read -r file _ target; do \
+		go test -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZ_TIME) "$$(dirname "$$file")" || exit; \
+	done
+
+bench:
+	go run ./test/bench $(BENCH_FLAGS)
+
+packages:
+	mkdir -p dist $(PACKAGE_DIR)
+	go run ./cmd/npictl completion bash >dist/npictl.bash
+	for arch in $(ARCHES); do \
+		GOARCH=$$arch $(GO_BUILD) -o dist/$$arch/ ./cmd/... || exit; \
+		for format in $(FORMATS); do \
+			ARCH=$$arch VERSION=$(VERSION) $(NFPM) package -f deploy/nfpm.yaml -p $$format -t $(PACKAGE_DIR) || exit; \
+		done; \
+	done
+
+clean:
+	rm -rf bin dist
