@@ -55,10 +55,7 @@ func (r *CompletionRing) Wait(ctx context.Context) error {
 			return nil
 		}
 		if waited >= c.options.Timeout {
-			if r.Ready() {
-				return fmt.Errorf("queue %d: %w", r.ID, ErrLostInterrupt)
-			}
-			return fmt.Errorf("queue %d: %w (%v)", r.ID, ErrTimeout, c.options.Timeout)
+			return r.giveUp()
 		}
 		if waited >= nextStatus {
 			if err := c.Check(ctx); err != nil {
@@ -67,6 +64,16 @@ func (r *CompletionRing) Wait(ctx context.Context) error {
 			nextStatus = time.Since(start) + statusInterval
 		}
 	}
+}
+
+func (r *CompletionRing) giveUp() error {
+	switch {
+	case !r.Ready():
+		return fmt.Errorf("queue %d: %w (%v)", r.ID, ErrTimeout, r.controller.options.Timeout)
+	case r.pause(0): // The entry came at the last moment.
+		return nil
+	}
+	return fmt.Errorf("queue %d: %w", r.ID, ErrLostInterrupt)
 }
 
 // pause waits a little, and reports whether the ring is worth a look.

@@ -32,10 +32,14 @@ func TestLayoutOfVersion1(t *testing.T) {
 }
 
 func TestNoWakeUpIsLost(t *testing.T) {
-	const rounds = 2000
+	const rounds, patience = 2000, time.Minute
 	var ping, pong Signal
 	await := func(s *Signal, seen uint32) {
-		for s.Await(seen, time.Hour) == seen { //nolint:revive // A signal may end the wait early.
+		start := time.Now()
+		for s.Await(seen, patience) == seen { //nolint:revive // A signal may end the wait early.
+		}
+		if time.Since(start) >= patience {
+			t.Error("a wake-up was lost")
 		}
 	}
 	go func() {
@@ -45,8 +49,6 @@ func TestNoWakeUpIsLost(t *testing.T) {
 			pong.Wake()
 		}
 	}()
-	watchdog := time.AfterFunc(2*time.Minute, func() { panic("a wake-up was lost") })
-	defer watchdog.Stop()
 	for i := range uint32(rounds) {
 		ping.Count.Add(1)
 		ping.Wake()

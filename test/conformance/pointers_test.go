@@ -59,11 +59,12 @@ func (s scattered) take() (data []byte, contained bool) {
 func (r *rig) setPRPs(command *nvme.Command, s scattered, firstEntries int) {
 	command.PRP1 = s.pieces[0].Address
 	rest := s.pieces[1:]
-	if len(rest) == 1 {
-		command.PRP2 = rest[0].Address
-	} else if len(rest) == 0 {
+	switch len(rest) {
+	case 0:
 		command.PRP2 = nowhere + 1 // It is reserved, so it must not matter.
-	} else {
+	case 1:
+		command.PRP2 = rest[0].Address
+	default:
 		lists := r.alloc(3 * page)
 		list := lists.Slice(page-8*firstEntries, 8*firstEntries)
 		command.PRP2 = list.Address

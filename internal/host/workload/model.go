@@ -3,7 +3,6 @@ package workload
 import (
 	"errors"
 	"fmt"
-	"slices"
 )
 
 // ErrCorrupt means that a block does not hold what was last written to it.
@@ -18,12 +17,14 @@ type blockState struct {
 	busy           bool // a command is in flight, and no other may overlap it
 }
 
-// model is the blocks of a range. Its user locks it.
+// model is the blocks of a range. A lock guards busy, and whoever set that owns the rest of the block.
 type model []blockState
 
 func (m model) claim() bool {
-	if slices.ContainsFunc(m, func(b blockState) bool { return b.busy }) {
-		return false
+	for i := range m {
+		if m[i].busy { // The other fields are not ours to read.
+			return false
+		}
 	}
 	m.setBusy(true)
 	return true
