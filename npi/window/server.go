@@ -65,8 +65,10 @@ func Serve(function *npi.Function, path string, options Options) (*Server, error
 	if !inMemory(filepath.Dir(path)) {
 		s.log.Warn("the window is not on tmpfs, so the host's plaintext may reach a disk")
 	}
-	adopted := s.adopt()
+	inherited := s.inherit()
+	adopted := s.adopt(inherited)
 	if !adopted {
+		defer inherited.close() // While the old bell is open, a host that comes knows to wait.
 		s.release()
 		if err := s.offer(); err != nil {
 			return nil, errors.Join(fmt.Errorf("offer a window: %w", err), unpublish(path))
@@ -84,18 +86,25 @@ func inMemory(directory string) bool {
 // linkState is what a successor must not have to learn from the host's file.
 type linkState struct{ Version, MemoryBytes uint64 }
 
-// adopt takes over a predecessor's window, if a host has it.
-func (s *Server) adopt() bool {
-	var state linkState
-	_, _ = binary.Decode(s.function.LinkState(), binary.LittleEndian, &state) // The block has room for it.
-	f := &file{memoryBytes: state.MemoryBytes}
-	var hasWindow, hasBell bool
-	f.fd, hasWindow = s.config.Store.Take(s.config.Name + storedWindow)
-	f.bell, hasBell = s.config.Store.Take(s.config.Name + storedBell)
-	if !hasWindow || !hasBell || !f.hasHost() {
-		f.close()
+// inherit returns what a predecessor left. A descriptor that it did not leave is negative.
+func (s *Server) inherit() *file {
+	take := func(suffix string) int {
+		if fd, ok := s.config.Store.Take(s.config.Name + suffix); ok {
+			return fd
+		}
+		return -1
+	}
+	return &file{fd: take(storedWindow), bell: take(storedBell)}
+}
+
+// adopt carries on with a predecessor's window, if a host has it.
+func (s *Server) adopt(f *file) bool {
+	if f.fd < 0 || f.bell < 0 || !f.hasHost() {
 		return false
 	}
+	var state linkState
+	_, _ = binary.Decode(s.function.LinkState(), binary.LittleEndian, &state) // The block has room for it.
+	f.memoryBytes = state.MemoryBytes
 	err := f.mapControl()
 	if err == nil && state.Version != windowfile.Version {
 		err = fmt.Errorf("its saved state is of version %d, not %d", state.Version, windowfile.Version)
@@ -105,7 +114,6 @@ func (s *Server) adopt() bool {
 	}
 	if err != nil {
 		s.log.Error("cannot take over the window: its host must attach again", zap.Error(err))
-		f.close()
 		return false
 	}
 	s.attach()
@@ -226,7 +234,7 @@ func (s *Server) offerAgain() bool {
 		select {
 		case <-time.After(pause):
 		case <-s.stopping:
-			return false
+			return s.offer() == nil // A host that comes during a restart needs a bell to wait at.
 		}
 		err := s.offer()
 		if err == nil {

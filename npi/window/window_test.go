@@ -182,6 +182,7 @@ func TestAHostIsToldWhenItsWindowIsLost(t *testing.T) {
 	for name, lose := range map[string]func(*hosttest.Drive){
 		"the bell":        func(d *hosttest.Drive) { d.Store.Remove(d.Name + ".window-bell") },
 		"the window":      func(d *hosttest.Drive) { d.Store.Remove(d.Name + ".window") },
+		"the state block": func(d *hosttest.Drive) { d.Store.Remove(d.Name + ".state") },
 		"the whole store": func(d *hosttest.Drive) { d.Store.Close() },
 	} {
 		t.Run(name, func(t *testing.T) {
