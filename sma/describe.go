@@ -105,7 +105,7 @@ func (m *Model) inspectVolume(v *volume) (*npidv1.Volume, remote.Status) {
 
 func describePath(path remote.PathStatus) *npidv1.Path {
 	message := &npidv1.Path{
-		Address: strings.ToValidUTF8(path.Endpoint.String(), "?"), State: pathStates[path.State],
+		Address: strings.ToValidUTF8(path.Address, "?"), State: pathStates[path.State],
 		LastError: textOf(path.Err), Reconnects: path.Reconnects,
 	}
 	if path.State == remote.PathLive {
