@@ -174,7 +174,7 @@ func (m *command) executeInPlace(data []byte) {
 	}
 	m.connection.poller.Accel().Drain()
 	if m.buffer != nil {
-		m.data = append(m.buffer[:0], data...)
+		m.data = m.buffer[:copy(m.buffer, data)]
 	} else {
 		m.spill = append(m.spill[:0], data...)
 		m.data = m.spill

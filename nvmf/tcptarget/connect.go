@@ -15,7 +15,7 @@ const (
 
 	badQueueID      = 42
 	badQueueSize    = 44
-	badHostID       = inConnectData | 0
+	badHostID       = inConnectData
 	badControllerID = inConnectData | 16
 	badSubsystemNQN = inConnectData | 256
 	badHostNQN      = inConnectData | 512
