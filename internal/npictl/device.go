@@ -1,0 +1,160 @@
+package npictl
+
+import (
+	"context"
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/proto"
+
+	npidv1 "github.com/npid-project/npid/proto/npid/v1"
+)
+
+func (a *app) deviceCommand() *cobra.Command {
+	name := operand{what: "a device's name, such as pf0vf0", complete: a.completing(a.deviceNames)}
+	return group("device", "Create, list and delete the drives that hosts see",
+		a.createDeviceCommand(),
+		a.leaf(&cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List devices"}, operand{}, a.listDevices),
+		a.leaf(&cobra.Command{Use: "show DEVICE", Aliases: []string{"get"}, Short: "Describe a device"}, name, a.showDevice),
+		a.leaf(&cobra.Command{Use: "delete DEVICE", Aliases: []string{"rm"}, Short: "Delete a device that has no volumes"}, name, a.deleteDevice),
+	)
+}
+
+func (a *app) createDeviceCommand() *cobra.Command {
+	pcie, tcp := &npidv1.PcieSpec{}, &npidv1.TcpSpec{}
+	cmd := &cobra.Command{
+		Use: "create DEVICE", Aliases: []string{"add"}, Short: "Create a PCIe function or an NVMe/TCP subsystem",
+		Long: "Create a device. A name like pf0vf1 makes that PCIe function; an NQN makes an NVMe/TCP subsystem.",
+		Example: `  npictl device create pf0vf1 --queues 4
+  npictl device create nqn.2026-01.com.example:vm1 --listen 127.0.0.1:4421 --allow-any-host`,
+	}
+	f := cmd.Flags()
+	enumFlag(cmd, &pcie.Transport, "transport", "how a host reaches the function")
+	enumFlag(cmd, &pcie.Doorbells, "doorbells", "how a vfio-user client rings doorbells")
+	f.Uint32Var(&pcie.MaxQueues, "queues", 0, "the most I/O queues that the host may make")
+	f.StringSliceVar(&tcp.Listeners, "listen", nil, "`ip:port` on which the subsystem listens (repeatable)")
+	f.StringArrayVar(&tcp.Hosts, "allow-host", nil, "`NQN` of a host that may connect (repeatable)")
+	f.BoolVar(&tcp.AllowAnyHost, "allow-any-host", false, "let every host connect")
+	return a.leaf(cmd, operand{what: "a name: a function such as pf0vf0, or an NQN"}, func(ctx context.Context, name string) error {
+		spec, err := deviceSpec(name, pcie, tcp)
+		if err != nil {
+			return err
+		}
+		reply, err := a.client.CreateDevice(ctx, &npidv1.CreateDeviceRequest{Spec: spec})
+		if err != nil {
+			return err
+		}
+		d := reply.GetDevice()
+		return a.show(d, func() { a.printf("Device %s is at %s (%s).", d.GetName(), deviceAddress(d), deviceKind(d)) })
+	})
+}
+
+var functionForm = regexp.MustCompile(`^(?i)pf(\d{1,9})(?:vf(\d{1,9}))?$`)
+
+func deviceSpec(name string, pcie *npidv1.PcieSpec, tcp *npidv1.TcpSpec) (*npidv1.DeviceSpec, error) {
+	if strings.HasPrefix(name, "nqn.") {
+		if proto.Size(pcie) > 0 {
+			return nil, usagef("--transport, --doorbells and --queues are for PCIe functions, not subsystems")
+		}
+		if len(tcp.GetListeners()) == 0 {
+			return nil, usagef("a subsystem needs --listen")
+		}
+		tcp.Subnqn = name
+		return &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_Tcp{Tcp: tcp}}, nil
+	}
+	parts := functionForm.FindStringSubmatch(name)
+	if parts == nil {
+		return nil, usagef("%q is neither a function, such as pf0vf1, nor an NQN", name)
+	}
+	if proto.Size(tcp) > 0 {
+		return nil, usagef("--listen, --allow-host and --allow-any-host are for subsystems, not PCIe functions")
+	}
+	physical, _ := strconv.Atoi(parts[1])
+	virtual, _ := strconv.Atoi(parts[2])
+	pcie.PhysicalId, pcie.VirtualId = uint32(physical), uint32(virtual)
+	return &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_Pcie{Pcie: pcie}}, nil
+}
+
+func deviceKind(d *npidv1.Device) string {
+	if d.GetSpec().GetTcp() != nil {
+		return "nvme-tcp"
+	}
+	return word(d.GetSpec().GetPcie().GetTransport())
+}
+
+func deviceAddress(d *npidv1.Device) string {
+	return d.GetPath() + strings.Join(d.GetSpec().GetTcp().GetListeners(), ",")
+}
+
+// deviceState spells out the states whose one word says little.
+func deviceState(d *npidv1.Device) string {
+	switch d.GetState() {
+	case npidv1.DeviceState_DEVICE_STATE_WAITING:
+		return "waiting for a host"
+	case npidv1.DeviceState_DEVICE_STATE_ACTIVE:
+		return list("active", when(d.GetQueues() > 0, plural(d.GetQueues(), "queue")))
+	}
+	return word(d.GetState())
+}
+
+func (a *app) listDevices(ctx context.Context, _ string) error {
+	reply, err := a.client.ListDevices(ctx, &npidv1.ListDevicesRequest{})
+	if err != nil {
+		return err
+	}
+	return a.show(reply, func() {
+		t := newTable("DEVICE", "KIND", "STATE", "QUEUES", "VOLUMES", "ADDRESS")
+		for _, d := range reply.GetDevices() {
+			t.row(d.GetName(), deviceKind(d), word(d.GetState()), d.GetQueues(), len(d.GetVolumeIds()), deviceAddress(d))
+		}
+		t.print(a.stdout)
+	})
+}
+
+func (a *app) showDevice(ctx context.Context, name string) error {
+	reply, err := a.client.GetDevice(ctx, &npidv1.GetDeviceRequest{Device: name})
+	if err != nil {
+		return err
+	}
+	d := reply.GetDevice()
+	return a.show(d, func() {
+		var t table
+		t.field("Device", d.GetName())
+		t.field("Kind", deviceKind(d))
+		t.field("Address", deviceAddress(d))
+		t.field("State", deviceState(d))
+		t.field("Last error", d.GetLastError())
+		if pcie := d.GetSpec().GetPcie(); pcie != nil {
+			t.field("Most queues", fmt.Sprint(pcie.GetMaxQueues()))
+			t.field("Doorbells", word(pcie.GetDoorbells()))
+		}
+		tcp := d.GetSpec().GetTcp()
+		t.field("Hosts", list(when(tcp.GetAllowAnyHost(), "any"), list(tcp.GetHosts()...)))
+		t.field("NQN", d.GetNqn())
+		t.field("Serial", d.GetSerial())
+		t.field("SMA handle", d.GetHandle())
+		t.field("Limits", describeLimits(d.GetLimits()))
+		for _, id := range d.GetVolumeIds() {
+			t.field("Volume", id)
+		}
+		t.print(a.stdout)
+	})
+}
+
+func (a *app) deleteDevice(ctx context.Context, name string) error {
+	_, missing := a.client.GetDevice(ctx, &npidv1.GetDeviceRequest{Device: name})
+	reply, err := a.client.DeleteDevice(ctx, &npidv1.DeleteDeviceRequest{Device: name})
+	if err != nil {
+		return err
+	}
+	return a.show(reply, func() {
+		if missing != nil { // success all the same, but a typo should show
+			a.printf("There is no device %s.", name)
+		} else {
+			a.printf("Deleted %s.", name)
+		}
+	})
+}

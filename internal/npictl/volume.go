@@ -1,0 +1,152 @@
+package npictl
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	npidv1 "github.com/npid-project/npid/proto/npid/v1"
+)
+
+func (a *app) volumeCommand() *cobra.Command {
+	id := operand{what: "the volume's UUID", complete: a.completing(a.volumeIDs)}
+	return group("volume", "Attach, list and detach remote volumes",
+		a.attachCommand(), a.listVolumesCommand(), a.unlockCommand(id), a.newKeyCommand(),
+		a.leaf(&cobra.Command{Use: "show VOLUME", Aliases: []string{"get"}, Short: "Describe a volume and its paths"}, id, a.showVolume),
+		a.leaf(&cobra.Command{
+			Use: "detach VOLUME", SuggestFor: []string{"delete", "rm", "remove"},
+			Short: "Take a volume from its device, and wait until no write can still land",
+		}, id, a.detachVolume),
+	)
+}
+
+func volumeSize(v *npidv1.Volume) string {
+	return when(v.GetBlocks() > 0, byteSize(float64(v.GetBlocks())*float64(v.GetBlockBytes())))
+}
+
+func cipher(v *npidv1.Volume) string {
+	if v.GetKeyBits() == 0 {
+		return "unencrypted"
+	}
+	return fmt.Sprintf("AES-%d-XTS", v.GetKeyBits())
+}
+
+func summarizeVolume(v *npidv1.Volume) string {
+	return list(word(v.GetState()), volumeSize(v), cipher(v), when(v.GetSpec().GetReadOnly(), "read-only"), fenceNote(v))
+}
+
+func fenceNote(v *npidv1.Volume) string {
+	return when(v.GetFences() > 0, "waiting out "+plural(v.GetFences(), "write")+" of unknown fate")
+}
+
+func summarizePath(p *npidv1.Path) string {
+	return list(word(p.GetState()), p.GetAnaState(), when(p.GetReconnects() > 0, plural(p.GetReconnects(), "reconnect")))
+}
+
+func livePaths(v *npidv1.Volume) string {
+	live := 0
+	for _, p := range v.GetPaths() {
+		if p.GetState() == npidv1.PathState_PATH_STATE_LIVE {
+			live++
+		}
+	}
+	return fmt.Sprintf("%d/%d", live, len(v.GetPaths()))
+}
+
+func (a *app) listVolumesCommand() *cobra.Command {
+	request := &npidv1.ListVolumesRequest{}
+	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List volumes"}
+	a.deviceFlag(cmd, &request.Device, "list only this device's")
+	return a.leaf(cmd, operand{}, func(ctx context.Context, _ string) error {
+		reply, err := a.client.ListVolumes(ctx, request)
+		if err != nil {
+			return err
+		}
+		return a.show(reply, func() {
+			t := newTable("VOLUME", "DEVICE", "NSID", "STATE", "SIZE", "CIPHER", "PATHS")
+			for _, v := range reply.GetVolumes() {
+				t.row(v.GetSpec().GetId(), v.GetDevice(), v.GetNsid(), word(v.GetState()), volumeSize(v), cipher(v), livePaths(v))
+			}
+			t.print(a.stdout)
+		})
+	})
+}
+
+func (a *app) showVolume(ctx context.Context, id string) error {
+	reply, err := a.client.GetVolume(ctx, &npidv1.GetVolumeRequest{VolumeId: id})
+	if err != nil {
+		return err
+	}
+	return a.show(reply.GetVolume(), func() { describeVolume(reply.GetVolume()).print(a.stdout) })
+}
+
+func describeVolume(v *npidv1.Volume) *table {
+	spec, t := v.GetSpec(), &table{}
+	t.field("Volume", spec.GetId())
+	t.field("Device", fmt.Sprintf("%s, namespace %d", v.GetDevice(), v.GetNsid()))
+	t.field("State", list(word(v.GetState()), fenceNote(v)))
+	t.field("Last error", v.GetLastError())
+	t.field("Size", list(volumeSize(v), fmt.Sprintf("%d blocks of %d bytes", v.GetBlocks(), v.GetBlockBytes())))
+	t.field("Access", list(cmp.Or(when(spec.GetReadOnly(), "read-only"), "read-write"), when(spec.GetDeallocate(), "deallocate")))
+	if e := spec.GetEncryption(); e != nil {
+		t.field("Encryption", list(cipher(v), "layout "+word(e.GetLayout()), "key storage "+word(e.GetKeyStorage())))
+	} else {
+		t.field("Encryption", "none")
+	}
+	t.field("Limits", describeLimits(v.GetLimits()))
+
+	c := spec.GetConnection()
+	t.field("Subsystem", v.GetSubnqn())
+	t.field("Host NQN", c.GetHostnqn())
+	t.field("Digests", list(when(c.GetHeaderDigest(), "header"), when(c.GetDataDigest(), "data")))
+	t.field("Security", list(when(c.GetAuthentication() != nil, "DH-HMAC-CHAP"), when(c.GetTls() != nil, "TLS")))
+	t.field("Multipath", word(c.GetMultipath()))
+	for _, p := range v.GetDiscovery() {
+		t.field("Discovery", describePath(p))
+	}
+	for _, p := range v.GetPaths() {
+		t.field("Path", describePath(p))
+	}
+	return t
+}
+
+func describePath(p *npidv1.Path) string {
+	return p.GetAddress() + "  " + list(summarizePath(p), when(p.GetLastError() != "", "last error: "+p.GetLastError()))
+}
+
+func (a *app) detachVolume(ctx context.Context, id string) error {
+	before, missing := a.client.GetVolume(ctx, &npidv1.GetVolumeRequest{VolumeId: id})
+	reply, err := a.client.DetachVolume(ctx, &npidv1.DetachVolumeRequest{VolumeId: id})
+	if err != nil {
+		return err
+	}
+	return a.show(reply, func() {
+		if missing != nil { // success all the same, but a typo should show
+			a.printf("Volume %s is not attached.", id)
+		} else {
+			a.printf("Detached %s from %s.", id, before.GetVolume().GetDevice())
+		}
+	})
+}
+
+func (a *app) unlockCommand(id operand) *cobra.Command {
+	var keyFile string
+	cmd := &cobra.Command{Use: "unlock VOLUME --key-file FILE", Short: "Give a locked volume its key"}
+	cmd.Flags().StringVar(&keyFile, "key-file", "", "`file` with the AES-XTS key, or - for standard input")
+	return a.leaf(cmd, id, func(ctx context.Context, id string) error {
+		if keyFile == "" {
+			return usagef("give --key-file")
+		}
+		key, err := a.readVolumeKey(keyFile)
+		if err != nil {
+			return err
+		}
+		reply, err := a.client.UnlockVolume(ctx, &npidv1.UnlockVolumeRequest{VolumeId: id, Key: key})
+		if err != nil {
+			return err
+		}
+		return a.show(reply.GetVolume(), func() { a.printf("Unlocked %s: %s.", id, summarizeVolume(reply.GetVolume())) })
+	})
+}
