@@ -31,6 +31,6 @@ func newRootCommand() *cobra.Command {
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
-	root.AddCommand(newServeCommand(), newCheckConfigCommand(), newTargetCommand())
+	root.AddCommand(newDemoCommand(), newServeCommand(), newCheckConfigCommand(), newTargetCommand())
 	return root
 }
