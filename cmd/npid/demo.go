@@ -1,6 +1,9 @@
 package main
 
 import (
+	"os/signal"
+	"syscall"
+
 	"github.com/spf13/cobra"
 
 	"github.com/npid-project/npid/internal/demo"
@@ -16,6 +19,7 @@ func newDemoCommand() *cobra.Command {
 It needs no root and no network, and removes all that it makes.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			signal.Ignore(syscall.SIGPIPE) // clean up even if the output's reader has gone
 			return demo.Run(cmd.Context(), cmd.OutOrStdout(), options)
 		},
 	}

@@ -103,7 +103,7 @@ func micros(d time.Duration) string { return fmt.Sprintf("%d µs", d.Microsecond
 
 func (d *demo) suggest() {
 	d.say(`
-Still running. In another terminal, look inside:
+Still running. In another terminal (from a checkout, first `+"`go install ./cmd/...`"+`):
 
   export NPID_ADDRESS=%[1]s
   npictl status

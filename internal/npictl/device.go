@@ -48,11 +48,16 @@ func (a *app) createDeviceCommand() *cobra.Command {
 			return err
 		}
 		d := reply.GetDevice()
-		return a.show(d, func() { a.printf("Device %s is at %s (%s).", d.GetName(), deviceAddress(d), deviceKind(d)) })
+		return a.show(d, func() {
+			a.printf("Device %s is at %s (%s).", d.GetName(), deviceAddress(d), deviceKind(d))
+			if tcp := d.GetSpec().GetTcp(); tcp != nil && !tcp.GetAllowAnyHost() && len(tcp.GetHosts()) == 0 {
+				a.printf("No host may connect: it has neither --allow-host nor --allow-any-host.")
+			}
+		})
 	})
 }
 
-var functionForm = regexp.MustCompile(`^(?i)pf(\d{1,9})(?:vf(\d{1,9}))?$`)
+var functionForm = regexp.MustCompile(`^pf(0|[1-9]\d{0,8})vf(0|[1-9]\d{0,8})$`)
 
 func deviceSpec(name string, pcie *npidv1.PcieSpec, tcp *npidv1.TcpSpec) (*npidv1.DeviceSpec, error) {
 	if strings.HasPrefix(name, "nqn.") {

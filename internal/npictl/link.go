@@ -178,11 +178,11 @@ func nextStep(method string, code codes.Code) string {
 		detach       = npidv1.ControlService_DetachVolume_FullMethodName
 	)
 	steps := map[failure]string{
-		{attach, codes.NotFound}:                 "`npictl device list` shows the devices. A volume's id is its namespace's NGUID or UUID on the target, which must allow the host NQN in `npictl status`.",
+		{attach, codes.NotFound}:                 "`npictl status` shows the devices, and the host NQN that the target must allow.",
 		{attach, codes.Unavailable}:              "Check that the target is running and that the daemon can reach that address.",
-		{attach, codes.AlreadyExists}:            "`npictl volume show` tells how it is attached. To change that, detach it first.",
-		{create, codes.AlreadyExists}:            "`npictl device show` tells how it is set up. To change that, delete it first.",
-		{deleteDevice, codes.FailedPrecondition}: "Use `npictl volume detach` on each of its volumes first.",
+		{attach, codes.AlreadyExists}:            "`npictl volume show` tells how it is attached.",
+		{create, codes.AlreadyExists}:            "`npictl device show` tells how it is set up.",
+		{deleteDevice, codes.FailedPrecondition}: "`npictl device show` lists them, and `npictl volume detach` takes one off.",
 		{detach, codes.DeadlineExceeded}:         "The detach goes on. Repeat the command to wait for it before using the volume elsewhere.",
 		{"", codes.NotFound}:                     "`npictl status` shows all devices and volumes.",
 		{"", codes.DeadlineExceeded}:             "It is safe to repeat the command, with a longer --timeout if need be.",

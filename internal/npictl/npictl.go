@@ -82,7 +82,7 @@ func (a *app) rootCommand() *cobra.Command {
 		SilenceErrors: true,
 	}
 	f := root.PersistentFlags()
-	f.StringVarP(&a.link.address, "address", "a", os.Getenv("NPID_ADDRESS"), "the daemon, as unix:PATH or host:port (default $NPID_ADDRESS, or its usual socket)")
+	f.StringVarP(&a.link.address, "address", "a", os.Getenv("NPID_ADDRESS"), "the daemon, as unix:PATH or host:port, if not at its usual socket ($NPID_ADDRESS)")
 	f.StringVar(&a.link.certFile, "cert", os.Getenv("NPID_CERT"), "PEM `file` with the client certificate for mutual TLS ($NPID_CERT)")
 	f.StringVar(&a.link.keyFile, "cert-key", os.Getenv("NPID_CERT_KEY"), "PEM `file` with its private key ($NPID_CERT_KEY)")
 	f.StringVar(&a.link.caFile, "ca", os.Getenv("NPID_CA"), "PEM `file` with the CA of the daemon's certificate ($NPID_CA)")
@@ -98,7 +98,7 @@ func (a *app) rootCommand() *cobra.Command {
 // group is a command that only holds others. Unlike cobra's own, it fails on a wrong name.
 func group(name, short string, commands ...*cobra.Command) *cobra.Command {
 	cmd := &cobra.Command{
-		Use: name, Aliases: []string{name + "s"}, Short: short, SuggestionsMinimumDistance: 2,
+		Use: name, Short: short, SuggestionsMinimumDistance: 2,
 		FParseErrWhitelist: cobra.FParseErrWhitelist{UnknownFlags: true},
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) == 0 {
@@ -118,6 +118,7 @@ func group(name, short string, commands ...*cobra.Command) *cobra.Command {
 type operand struct {
 	what     string // "" if there is none
 	optional bool
+	shortID  bool // the start of an attached volume's id will do
 	complete cobra.CompletionFunc
 }
 
@@ -135,7 +136,13 @@ func (a *app) leaf(cmd *cobra.Command, arg operand, run func(ctx context.Context
 		if a.client, err = a.link.open(); err != nil {
 			return err
 		}
-		return run(cmd.Context(), cmp.Or(args...))
+		name := cmp.Or(args...)
+		if arg.shortID {
+			if name, err = a.expandID(cmd.Context(), name); err != nil {
+				return err
+			}
+		}
+		return run(cmd.Context(), name)
 	}
 	return cmd
 }

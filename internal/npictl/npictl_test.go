@@ -33,6 +33,7 @@ func TestLifeOfAVolume(t *testing.T) {
 	r.expect("volume list", 0, "$V1 pf0vf1 1 online 8 MiB AES-128-XTS 2/2")
 	r.expect("volume show $V2", 0, "Multipath: round-robin", "Subsystem: $NQN", "Access: read-only")
 
+	r.expect("volume show "+r.expand("$V1")[:8], 0, "Volume: $V1")
 	r.expect("device delete pf0vf1", exitFailed, "npictl volume detach")
 	r.expect("volume detach $V1", 0, "Detached $V1 from pf0vf1")
 	r.expect("volume detach $V1", 0, "is not attached")
@@ -43,7 +44,7 @@ func TestLifeOfAVolume(t *testing.T) {
 
 func TestDeviceKinds(t *testing.T) {
 	r := newRig(t)
-	r.expect("device create pf2 --transport window --queues 3", 0, "pf2vf0", "(window)")
+	r.expect("device create pf2vf0 --transport window --queues 3", 0, "pf2vf0", "(window)")
 	r.expect("device show pf2vf0", 0, "Most queues: 3")
 	r.expect("device create nqn.2026-01.test:vm --listen 127.0.0.1:0 --allow-host nqn.2026-01.test:a", 0, "nvme-tcp")
 	r.expect("device show nqn.2026-01.test:vm", 0, "Hosts: nqn.2026-01.test:a")
@@ -207,8 +208,9 @@ func TestErrorsSayWhatToDo(t *testing.T) {
 		r.expect(line, exitUsage, want, "--help")
 	}
 	for line, want := range map[string]string{
+		"volume detach abcd":                              "npictl volume list",
 		"device show pf9vf9":                              "npictl status",
-		"volume attach $V1 -d pf9vf9 --discovery $TARGET": "npictl device list",
+		"volume attach $V1 -d pf9vf9 --discovery $TARGET": "npictl status",
 		attach + "--key-file $DIR/secret":                 "npictl volume new-key",
 		attach + "--tls-key-file $DIR/secret":             "nvme gen-tls-key",
 	} {

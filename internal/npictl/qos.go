@@ -59,7 +59,7 @@ func (l limit) addFlag(cmd *cobra.Command) {
 }
 
 func (a *app) qosCommand() *cobra.Command {
-	owner := operand{what: "a device's name or a volume's UUID", complete: a.completing(a.deviceNames, a.volumeIDs)}
+	owner := operand{what: "a device's name or a volume's UUID", shortID: true, complete: a.completing(a.deviceNames, a.volumeIDs)}
 	return group("qos", "Limit the rates of volumes and devices",
 		a.setLimitsCommand(owner),
 		a.leaf(&cobra.Command{Use: "list", Aliases: []string{"ls", "show"}, Short: "List the limits in force"}, operand{}, a.listLimits),

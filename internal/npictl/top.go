@@ -19,7 +19,7 @@ import (
 const clearScreen = "\x1b[H\x1b[J"
 
 func (a *app) statsFilter() operand {
-	return operand{what: "a device or volume", optional: true, complete: a.completing(a.deviceNames, a.volumeIDs)}
+	return operand{what: "a device or volume", optional: true, shortID: true, complete: a.completing(a.deviceNames, a.volumeIDs)}
 }
 
 func (a *app) readStats(ctx context.Context, only string) (*npidv1.GetStatsResponse, error) {

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"regexp"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -11,7 +13,7 @@ import (
 )
 
 func (a *app) volumeCommand() *cobra.Command {
-	id := operand{what: "the volume's UUID", complete: a.completing(a.volumeIDs)}
+	id := operand{what: "the volume's UUID", shortID: true, complete: a.completing(a.volumeIDs)}
 	return group("volume", "Attach, list and detach remote volumes",
 		a.attachCommand(), a.listVolumesCommand(), a.unlockCommand(id), a.newKeyCommand(),
 		a.leaf(&cobra.Command{Use: "show VOLUME", Aliases: []string{"get"}, Short: "Describe a volume and its paths"}, id, a.showVolume),
@@ -20,6 +22,41 @@ func (a *app) volumeCommand() *cobra.Command {
 			Short: "Take a volume from its device, and wait until no write can still land",
 		}, id, a.detachVolume),
 	)
+}
+
+// shortIDForm matches no device's name.
+var shortIDForm = regexp.MustCompile(`^[0-9a-fA-F]{4,8}$`)
+
+// expandID turns the start of an id, as top shows it, into the whole. It leaves any other name alone.
+func (a *app) expandID(ctx context.Context, name string) (string, error) {
+	if !shortIDForm.MatchString(name) {
+		return name, nil
+	}
+	reply, err := a.client.ListVolumes(ctx, &npidv1.ListVolumesRequest{})
+	if err != nil {
+		return "", err
+	}
+	var found []string
+	for _, v := range reply.GetVolumes() {
+		if id := v.GetSpec().GetId(); strings.HasPrefix(id, strings.ToLower(name)) {
+			found = append(found, id)
+		}
+	}
+	if len(found) != 1 {
+		return "", fmt.Errorf("the ids of %d volumes start with %s; `npictl volume list` shows the whole ids", len(found), name)
+	}
+	return found[0], nil
+}
+
+// setting describes a switch that may be left to the daemon's configuration.
+func setting(name string, on *bool) string {
+	switch {
+	case on == nil:
+		return ""
+	case *on:
+		return name + " on"
+	}
+	return name + " off"
 }
 
 func volumeSize(v *npidv1.Volume) string {
@@ -83,6 +120,7 @@ func (a *app) showVolume(ctx context.Context, id string) error {
 }
 
 func describeVolume(v *npidv1.Volume) *table {
+	const asConfigured = "as in the daemon's configuration"
 	spec, t := v.GetSpec(), &table{}
 	t.field("Volume", spec.GetId())
 	t.field("Device", fmt.Sprintf("%s, namespace %d", v.GetDevice(), v.GetNsid()))
@@ -97,11 +135,11 @@ func describeVolume(v *npidv1.Volume) *table {
 	}
 	t.field("Limits", describeLimits(v.GetLimits()))
 
-	c := spec.GetConnection()
+	c := cmp.Or(spec.GetConnection(), &npidv1.Connection{})
 	t.field("Subsystem", v.GetSubnqn())
 	t.field("Host NQN", c.GetHostnqn())
-	t.field("Digests", list(when(c.GetHeaderDigest(), "header"), when(c.GetDataDigest(), "data")))
-	t.field("Security", list(when(c.GetAuthentication() != nil, "DH-HMAC-CHAP"), when(c.GetTls() != nil, "TLS")))
+	t.field("Digests", cmp.Or(list(setting("header", c.HeaderDigest), setting("data", c.DataDigest)), asConfigured))
+	t.field("Security", cmp.Or(list(when(c.GetAuthentication() != nil, "DH-HMAC-CHAP"), when(c.GetTls() != nil, "TLS")), asConfigured))
 	t.field("Multipath", word(c.GetMultipath()))
 	for _, p := range v.GetDiscovery() {
 		t.field("Discovery", describePath(p))
