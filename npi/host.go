@@ -39,7 +39,7 @@ func (f *Function) Attach(host Host) {
 func (f *Function) Detach() {
 	f.host, f.attached = Host{}, false
 	f.Reset()
-	f.removeRanges(func(*hostRange) bool { return true })
+	f.WhenSettled(func() { f.removeRanges(func(*hostRange) bool { return true }) }) // Adopted commands need it until then.
 }
 
 // LinkState is LinkStateBytes of the state block, aligned to a page, for the
@@ -54,39 +54,6 @@ func (f *Function) Ring(doorbell int) {
 			cq.wake()
 		}
 	}
-}
-
-// Pending reports whether a completion queue that interrupts with vector has unread entries.
-func (f *Function) Pending(vector int) bool {
-	return f.anyUnread(func(v uint32) bool { return int(v) == vector })
-}
-
-// INTxAsserted is the level of the interrupt pin. Ask again after each Interrupt and each write.
-func (f *Function) INTxAsserted() bool {
-	return f.configWord(configCommand)&commandNoINTx == 0 && f.wantsINTx()
-}
-
-func (f *Function) wantsINTx() bool {
-	if f.configWord(configMSIXControl)&msixEnable != 0 || f.block.registers.interruptMask&1 != 0 {
-		return false
-	}
-	return f.anyUnread(func(uint32) bool { return true })
-}
-
-func (f *Function) anyUnread(counts func(vector uint32) bool) bool {
-	defer f.memory.contain(panicOnFault())
-	bells := f.doorbells()
-	for _, cq := range f.cqs {
-		if cq == nil || cq.record.interrupts == 0 || !counts(cq.record.vector) {
-			continue
-		}
-		bells.shadow = f.block.registers.shadow.of(cq.id)
-		tail := atomic.LoadUint64(&cq.record.posted) % uint64(cq.size)
-		if head := bells.value(f.memory.table.Load(), cqDoorbell(cq.id)); head != nil && uint64(head.Load()) != tail {
-			return true
-		}
-	}
-	return false
 }
 
 func sqDoorbell(id uint16) int { return 2 * int(id) }

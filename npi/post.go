@@ -73,10 +73,3 @@ func (cq *completionQueue) retire(r *request) {
 	crash.Point()
 	cq.free = append(cq.free, r)
 }
-
-func (cq *completionQueue) interrupt() {
-	if cq.raise != nil {
-		cq.interrupts.Add(1) // Also a barrier: whoever replaces the vector's sink next will see the completions.
-		cq.raise(cq.poller, int(cq.record.vector))
-	}
-}

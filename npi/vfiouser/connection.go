@@ -42,10 +42,9 @@ func newConnection(s *Server, socket int) *connection {
 
 // open starts a connection that was just accepted.
 func (c *connection) open() {
-	*c.state = state{magic: stateMagic}
+	*c.state = state{magic: stateMagic, phase: phaseAccepted}
 	c.offload(func() error { return c.server.store.put(nameSocket, c.socket) }, func(err error) {
 		if err == nil {
-			c.phase = phaseAccepted
 			err = c.listen()
 		}
 		if err != nil {
@@ -60,8 +59,8 @@ func (c *connection) adopt() error {
 		return errors.New("its state is missing, damaged or of an unknown version")
 	}
 	store := c.server.store
-	if !c.passedWithin(c.unhandled()) {
-		c.passedCount = 0 // They are used up, or still in the socket.
+	if c.passedAreUsed() {
+		c.passedCount = 0
 	}
 	for i := range int(c.passedCount) {
 		fd, ok := store.take(namePassed(i))
@@ -129,7 +128,7 @@ func (c *connection) advance() (poller.Ready, error) {
 		if c.server.stopped != nil {
 			break
 		}
-		if len(c.passed) > 0 && !c.passedWithin(c.unhandled()) {
+		if len(c.passed) > 0 && c.passedAreUsed() {
 			c.dropPassed()
 			continue
 		}
@@ -153,19 +152,22 @@ func (c *connection) advance() (poller.Ready, error) {
 
 // receive fills the inbox. Descriptors are stored before they leave the socket.
 func (c *connection) receive(missing int) error {
-	limit := readBytes
 	if len(c.passed) > 0 {
-		limit = missing // There is a place for one message's descriptors.
-	}
-	n, fds, err := c.peek(limit)
-	switch {
-	case err != nil || n == 0:
-		return err
-	case len(fds) == 0:
-		return c.consume(n)
-	case len(c.passed) > 0:
+		// There is a place for one message's descriptors, so read no further than that message.
+		limit := max(missing, int(int32(c.passedPosition+1-c.in.position())))
+		n, fds, err := c.peek(c.message[:min(limit, readBytes)])
 		closeAll(fds)
-		return errTooManyFDs
+		if n == 0 {
+			return err
+		}
+		return c.consume(n)
+	}
+	n, fds, err := c.survey()
+	if n == 0 {
+		return err
+	}
+	if len(fds) == 0 {
+		return c.consume(n)
 	}
 	c.passed = fds
 	c.offload(func() error { return c.server.store.putAll(namePassed, 0, fds) }, func(err error) {

@@ -31,7 +31,7 @@ type state struct {
 	progress atomic.Uint64
 
 	passedCount    uint32 // descriptors in the store that came with a message
-	passedPosition uint32 // of some byte of that message
+	passedPosition uint32 // of some byte of that message, which may still be in the socket
 	replyHasPage   uint32 // the reply carries the doorbell page
 	intxMasked     uint32
 
@@ -86,6 +86,9 @@ func (s *state) unsent() int { return int(s.replyEnd() - s.out.position()) }
 func (s *state) passedWithin(size int) bool {
 	return s.passedCount > 0 && s.passedPosition-s.handled() < uint32(size)
 }
+
+// passedAreUsed reports whether their message has been handled.
+func (s *state) passedAreUsed() bool { return int32(s.passedPosition-s.handled()) < 0 }
 
 // resumable reports whether a predecessor left a connection that makes sense.
 func (s *state) resumable() bool {

@@ -11,10 +11,17 @@ import (
 	"github.com/npid-project/npid/npi/internal/crash"
 )
 
-// readBytes bounds what one turn takes from a client.
-const readBytes = 4 << 10
+const (
+	// readBytes bounds what one turn takes from a client.
+	readBytes = 4 << 10
+	// maxBacklogBytes is how far into the socket descriptors are looked for. A socket holds far less by default.
+	maxBacklogBytes = 1 << 20
+)
 
-var errTooManyFDs = fmt.Errorf("a message came with more than %d descriptors, or with two sets", maxMessageFDs)
+var (
+	errTooManyFDs = fmt.Errorf("a message came with more than %d descriptors", maxMessageFDs)
+	errBacklog    = fmt.Errorf("descriptors came behind more than %d unread bytes", maxBacklogBytes)
+)
 
 // stream moves bytes between a socket and the state block.
 type stream struct {
@@ -53,18 +60,23 @@ func (s *stream) copyOut(size int) []byte {
 	return message
 }
 
-// room is where the next bytes go, up to limit of them.
-func (s *stream) room(limit int) []byte {
-	rest := s.inbox[s.in.position()%inboxBytes:]
-	return rest[:min(limit, readBytes, len(rest))]
+// survey returns how many bytes wait in the socket, or at least some of them.
+// Any descriptors came with the last of those bytes, and are the caller's to close.
+func (s *stream) survey() (n int, fds []int, err error) {
+	// The kernel stops after the bytes that descriptors came with. But if the
+	// buffer is full before that, it hands the descriptors over all the same.
+	for buffer := s.message[:readBytes]; len(buffer) <= maxBacklogBytes; buffer = make([]byte, 4*len(buffer)) {
+		if n, fds, err = s.peek(buffer); len(fds) == 0 || n < len(buffer) {
+			return n, fds, err
+		}
+		closeAll(fds)
+	}
+	return 0, nil, errBacklog
 }
 
-// peek returns how many bytes wait, up to limit, and leaves them in the socket.
-// The kernel stops after bytes that came with descriptors, so any descriptors
-// belong with the last byte. They are the caller's to close.
-func (s *stream) peek(limit int) (n int, fds []int, err error) {
-	room := s.room(limit)
-	s.vector = unix.Iovec{Base: &room[0], Len: uint64(len(room))}
+// peek reads the socket and leaves it as it was.
+func (s *stream) peek(buffer []byte) (n int, fds []int, err error) {
+	s.vector = unix.Iovec{Base: &buffer[0], Len: uint64(len(buffer))}
 	s.peeked = unix.Msghdr{
 		Iov: &s.vector, Iovlen: 1,
 		Control: (*byte)(unsafe.Pointer(&s.control)), Controllen: uint64(unsafe.Sizeof(s.control)),
@@ -99,9 +111,10 @@ func parseRights(control []byte) (fds []int) {
 	return fds
 }
 
-// consume moves n peeked bytes to the inbox. The kernel drops its copies of their descriptors.
+// consume moves up to n peeked bytes to the inbox. The kernel drops its copies of their descriptors.
 func (s *stream) consume(n int) error {
-	return s.in.move(unix.SYS_RECVMMSG, s.socket, s.room(n), -1)
+	room := s.inbox[s.in.position()%inboxBytes:]
+	return s.in.move(unix.SYS_RECVMMSG, s.socket, room[:min(n, readBytes, len(room))], -1)
 }
 
 // replyBody is empty memory to append a reply's body to. The outbox must be empty.

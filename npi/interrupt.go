@@ -1,0 +1,62 @@
+package npi
+
+import "sync/atomic"
+
+func (cq *completionQueue) interrupt() {
+	if cq.raise != nil {
+		cq.interrupts.Add(1) // Also a barrier: whoever replaces the vector's sink next will see the completions.
+		cq.raise(cq.poller, int(cq.record.vector))
+	}
+}
+
+// Pending reports whether a completion queue that interrupts with vector has unread entries.
+func (f *Function) Pending(vector int) bool {
+	for _, cq := range f.cqs {
+		if cq != nil && int(cq.record.vector) == vector && f.hasUnread(cq) {
+			return true
+		}
+	}
+	return false
+}
+
+// INTxAsserted is the level of the interrupt pin. Ask again after each Interrupt and each write.
+func (f *Function) INTxAsserted() bool {
+	return f.configWord(configCommand)&commandNoINTx == 0 && f.wantsINTx()
+}
+
+func (f *Function) wantsINTx() bool {
+	if f.configWord(configMSIXControl)&msixEnable != 0 || f.block.registers.interruptMask&1 != 0 {
+		return false
+	}
+	for _, cq := range f.cqs {
+		if cq != nil && f.hasUnread(cq) {
+			return true
+		}
+	}
+	return false
+}
+
+// hasUnread looks at a queue from the home poller.
+//
+// If there are entries, it asks a host with shadow doorbells to ring for them
+// all the same. Without KVM, QEMU holds the pin up until BAR0 is accessed.
+func (f *Function) hasUnread(cq *completionQueue) bool {
+	defer f.memory.contain(panicOnFault())
+	t, bells, index := f.memory.table.Load(), f.doorbells(), cqDoorbell(cq.id)
+	bells.shadow = f.block.registers.shadow.of(cq.id)
+	bell := bells.value(t, index)
+	if bell == nil || cq.record.interrupts == 0 {
+		return false
+	}
+	tail, head := uint32(atomic.LoadUint64(&cq.record.posted)%uint64(cq.size)), bell.Load()
+	if head == tail {
+		return false
+	}
+	bells.arm(t, index, head)
+	if moved := bell.Load(); moved != head {
+		bells.arm(t, index, moved)
+		cq.wake() // That may have undone the queue's own request for a wake-up.
+		head = moved
+	}
+	return head != tail
+}
