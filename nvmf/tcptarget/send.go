@@ -33,6 +33,7 @@ type sender struct {
 
 	headers  []byte // every byte of the batch that is not data; never reallocated within one
 	gathered int    // how much of headers is in vectors
+	message  unix.Msghdr
 	vectors  []unix.Iovec
 	vector   int // the first that is not wholly sent
 	bytes    int // in vectors
@@ -79,9 +80,9 @@ func (c *connection) send() {
 }
 
 func (s *sender) write(fd int) error {
-	message := unix.Msghdr{Iov: &s.vectors[s.vector]}
-	message.SetIovlen(len(s.vectors) - s.vector)
-	written, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL)
+	s.message.Iov = &s.vectors[s.vector]
+	s.message.SetIovlen(len(s.vectors) - s.vector)
+	written, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&s.message)), unix.MSG_NOSIGNAL)
 	if errno == unix.EAGAIN || errno == unix.EINTR {
 		return nil
 	} else if errno != 0 {
