@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"sync/atomic"
 	"time"
 
@@ -79,11 +78,6 @@ func (c *Controller) Err() error { return c.admin.err() }
 // Events delivers the target's asynchronous events, if Options.Notices asked
 // for any. The next is requested once one is received. It is never closed.
 func (c *Controller) Events() <-chan nvme.AsyncEvent { return c.events }
-
-// Addresses returns the two ends of the admin connection.
-func (c *Controller) Addresses() (local, remote net.Addr) {
-	return c.admin.raw.LocalAddr(), c.admin.raw.RemoteAddr()
-}
 
 // Fail resets every connection for the given reason. It waits neither for the
 // target nor for the queues' pollers, so a poller may call it.
