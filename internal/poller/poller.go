@@ -133,8 +133,8 @@ func (p *Poller) Stop() {
 // Close releases a poller that was driven with Turn.
 func (p *Poller) Close() {
 	p.accel.Close()
-	p.mailbox.close()
 	p.events.close()
+	p.mailbox.close() // last, since other goroutines run the messages from here on
 	close(p.stopped)
 }
 

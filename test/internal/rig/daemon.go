@@ -111,7 +111,7 @@ func (d *Daemon) stop(t testing.TB) {
 	if at := strings.Index(log, "\ngoroutine "); at >= 0 {
 		t.Errorf("the daemon panicked:\n%s", log[max(0, at-1000):min(len(log), at+4000)])
 	} else if t.Failed() {
-		t.Logf("the end of the daemon's log:\n%s", log[max(0, len(log)-8000):])
+		t.Logf("the end of the daemon's log:\n%s", log[max(0, len(log)-4000):])
 	}
 }
 
