@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/internal/store"
@@ -141,6 +142,9 @@ func (m *Model) updateDevice(d *device, spec *npidv1.DeviceSpec, fresh *volume) 
 		}
 		defer func() { finish(err == nil) }()
 	}
+	if fresh == nil && proto.Equal(record.Spec, d.record.Spec) {
+		return m.plug(m.ctx, record)
+	}
 	return m.install(d, record, fresh, store.PutDevice(d.record))
 }
 
@@ -265,7 +269,7 @@ func handleOf(name string) string {
 // parseHandle returns a name to look up, and never one to build a path from.
 func parseHandle(field, handle string) (string, error) {
 	for _, prefix := range []string{pcieHandlePrefix, tcpHandlePrefix} {
-		if name, ok := strings.CutPrefix(handle, prefix); ok && handleOf(name) == handle {
+		if name, ok := strings.CutPrefix(handle, prefix); ok && name != "" && handleOf(name) == handle {
 			return name, nil
 		} else if ok {
 			return handle, nil // No device has such a name.

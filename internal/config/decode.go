@@ -65,7 +65,7 @@ func syntaxError(path string, text []byte, err error) error {
 }
 
 // maxValues bounds what aliases can expand to.
-const maxValues = 100_000
+const maxValues = 20_000
 
 // decoder fills structs from YAML nodes. The library's own would name neither
 // the key nor, for a value with its own parser, the line.
@@ -86,7 +86,7 @@ func (d *decoder) fail(node *yaml.Node, key string, err error) {
 
 func isNull(node *yaml.Node) bool { return node.Kind == yaml.ScalarNode && node.Tag == "!!null" }
 
-// follow resolves an alias, and returns nil for what is to be skipped.
+// follow resolves an alias, and returns nil once the budget is spent.
 func (d *decoder) follow(node *yaml.Node, key string) *yaml.Node {
 	if d.budget--; d.budget == 0 {
 		d.fail(node, key, errors.New("the file has too many values, or an alias that holds itself"))
@@ -94,7 +94,7 @@ func (d *decoder) follow(node *yaml.Node, key string) *yaml.Node {
 	if node.Kind == yaml.AliasNode {
 		node = node.Alias
 	}
-	if d.budget <= 0 || isNull(node) {
+	if d.budget <= 0 {
 		return nil
 	}
 	return node
@@ -104,9 +104,13 @@ func (d *decoder) value(node *yaml.Node, into reflect.Value, key string) {
 	if node = d.follow(node, key); node == nil {
 		return
 	}
-	if into.Kind() == reflect.Pointer {
+	if into.Kind() == reflect.Pointer && (!isNull(node) || into.Type().Elem().Kind() == reflect.Struct) {
+		// A bare "tls:" asks for TLS and lacks its key. It must not mean plaintext.
 		into.Set(reflect.New(into.Type().Elem()))
 		into = into.Elem()
+	}
+	if isNull(node) && !strings.HasSuffix(key, "]") { // In a list, "null" may be a name.
+		return
 	}
 	_, parsesText := into.Addr().Interface().(encoding.TextUnmarshaler)
 	switch {

@@ -3,22 +3,27 @@ package daemontest
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/google/uuid"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
+	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/internal/config"
 	"github.com/npid-project/npid/internal/daemon"
 	"github.com/npid-project/npid/internal/fdstore"
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/poller/pollertest"
 	"github.com/npid-project/npid/internal/target"
+	"github.com/npid-project/npid/nvmf"
+	"github.com/npid-project/npid/nvmf/tcptarget"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 	smapb "github.com/npid-project/npid/proto/sma"
 )
@@ -32,11 +37,19 @@ var (
 	Key2 = strings.Repeat("fedcba9876543210", 4)
 )
 
+// Well-formed secrets, each of one repeated byte.
+const (
+	HostSecret       = "DHHC-1:00:aGhoaGhoaGhoaGhoaGhoaGhoaGhoaGhoaGhoaGhoaGicgrbe:"
+	ControllerSecret = "DHHC-1:00:Y2NjY2NjY2NjY2NjY2NjY2NjY2NjY2NjY2NjY2NjY2O1g8Y8:"
+	TLSKey           = "NVMeTLSkey-1:01:dHR0dHR0dHR0dHR0dHR0dHR0dHR0dHR0dHR0dHR0dHTHTWxY:"
+)
+
 // Rig is a daemon with clients, and a target. Change Config and Options before Start or Restart.
 type Rig struct {
 	Config  *config.Config
 	Options daemon.Options
 	Target  *target.Target
+	IDs     []uuid.UUID // of the target's volumes
 
 	Daemon  *daemon.Daemon
 	Conn    *grpc.ClientConn
@@ -60,7 +73,7 @@ func New(t testing.TB, volumes int) *Rig {
 	r.Config.Fabric.Defaults = config.Connection{
 		KeepAlive: Patience, AdminTimeout: Patience, CommandTimeout: Patience, FenceTime: 100 * time.Millisecond,
 	}
-	namespaces := make([]target.Namespace, volumes)
+	namespaces := make([]target.Namespace, min(volumes, nvmf.MaxNamespaces))
 	for i := range namespaces {
 		namespaces[i].Bytes = 4 << 20
 	}
@@ -70,7 +83,27 @@ func New(t testing.TB, volumes int) *Rig {
 		r.Stop()
 		r.Target.Close()
 	})
+	for _, namespace := range r.Target.Namespaces {
+		r.IDs = append(r.IDs, namespace.UUID)
+	}
+	for len(r.IDs) < volumes {
+		r.addSubsystem()
+	}
 	return r
+}
+
+// addSubsystem gives the target more volumes than one subsystem holds. They have one block each.
+func (r *Rig) addSubsystem() {
+	subsystem, err := nvmf.NewSubsystem(nvmf.SubsystemConfig{NQN: fmt.Sprint(r.Target.NQN(), len(r.IDs))})
+	Must(r.t, err)
+	for nsid := range uint32(nvmf.MaxNamespaces) {
+		memory, err := bdev.NewMemory(4096, 1)
+		Must(r.t, err)
+		id := uuid.New()
+		Must(r.t, subsystem.AddNamespace(nsid+1, id, memory))
+		r.IDs = append(r.IDs, id)
+	}
+	Must(r.t, r.Target.Server.AddSubsystem(subsystem, tcptarget.Access{AnyHost: true}))
 }
 
 // Start starts the daemon, and connects the clients.
@@ -114,7 +147,7 @@ func (r *Rig) Restart() {
 // Volume describes one of the target's volumes, counted from 0, found by discovery and encrypted.
 func (r *Rig) Volume(index int) *npidv1.VolumeSpec {
 	return &npidv1.VolumeSpec{
-		Id:         r.Target.Namespaces[index].UUID.String(),
+		Id:         r.IDs[index].String(),
 		Connection: &npidv1.Connection{Discovery: []string{r.Target.Address()}},
 		Encryption: &npidv1.Encryption{Key: &npidv1.Key{Key: Key, Key2: Key2}},
 	}
