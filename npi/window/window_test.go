@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/npid-project/npid/internal/faulttest"
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/hosttest"
 	"github.com/npid-project/npid/internal/host/workload"
@@ -98,11 +99,14 @@ func TestAnIdleHostCostsThePollerNothing(t *testing.T) {
 }
 
 func TestADamagedOfferIsReplaced(t *testing.T) {
-	for _, damage := range []func(path string){
-		func(path string) { must(t, os.Truncate(path, 0)) },
+	damages := []func(path string){
 		func(path string) { must(t, os.Truncate(path, 1<<20)) },
 		func(path string) { overwrite(t, path, 0, strings.Repeat("garbage", 20)) },
-	} {
+	}
+	if faulttest.BusErrorsHaveAddresses(t) {
+		damages = append(damages, func(path string) { must(t, os.Truncate(path, 0)) })
+	}
+	for _, damage := range damages {
 		drive := start(t)
 		damage(drive.Path)
 		verify(t, drive.Open())

@@ -13,9 +13,10 @@ import (
 func TestVerifiedLoadIsStoredAsCiphertext(t *testing.T) {
 	everywhere(t, func(r *rig) {
 		const span = 2 << 20
-		stats, err := workload.Verify(r.ctx, r.c, workload.VerifyOptions{Seed: 1, Queues: 3, Commands: 600, Range: workload.Range{Length: span}})
+		commands := uint64(rounds(600))
+		stats, err := workload.Verify(r.ctx, r.c, workload.VerifyOptions{Seed: 1, Queues: 3, Commands: commands, Range: workload.Range{Length: span}})
 		r.must(err)
-		if stats.Commands() < 600 || stats.BlocksChecked == 0 {
+		if stats.Commands() < commands || stats.BlocksChecked == 0 {
 			r.Errorf("did too little: %+v", stats)
 		}
 		if stored := r.drive.Stored.Bytes()[:span]; zero(stored) || bytes.Contains(stored, []byte(workload.BlockMagic)) {
@@ -149,7 +150,7 @@ func TestAReadOnlyNamespaceRefusesChanges(t *testing.T) {
 
 func TestSMARTCountsTheIO(t *testing.T) {
 	everywhere(t, func(r *rig) {
-		stats, err := workload.Verify(r.ctx, r.c, workload.VerifyOptions{Commands: 300, Range: workload.Range{Length: 1 << 20}})
+		stats, err := workload.Verify(r.ctx, r.c, workload.VerifyOptions{Commands: uint64(rounds(300)), Range: workload.Range{Length: 1 << 20}})
 		r.must(err)
 		r.reset() // The counters are for life.
 		log, err := r.c.SMART(r.ctx)

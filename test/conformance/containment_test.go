@@ -26,7 +26,7 @@ type offender struct {
 // poller. The misbehaviour ends by resetting or replacing its host if it must.
 func contain(t *testing.T, ways []hosttest.Way, misbehave func(offender)) {
 	const mostLogLines = 40
-	for _, way := range ways {
+	for _, way := range affordable(ways) {
 		t.Run(way.Name, func(t *testing.T) {
 			neighbour := newRig(t, hosttest.Config{Name: "pf0vf1", Way: way})
 			progress, finish := neighbour.verifyInBackground(workload.VerifyOptions{
@@ -65,7 +65,7 @@ func TestContainRandomCommands(t *testing.T) {
 			return []uint64{lists.Address, lists.Address + 4*page - 8, data.Address, data.Address + 6, nowhere, 1<<64 - 8}[random.IntN(6)]
 		}
 		small := func() uint32 { return random.Uint32() >> (random.IntN(4)*4 + 20) }
-		for range 150 {
+		for range rounds(150) {
 			for !o.queue().Full() {
 				command := nvme.Command{
 					Opcode: uint8(random.IntN(11)), Flags: uint8(random.IntN(3)) << 6, NSID: 1, PRP1: pointer(), PRP2: pointer(),
@@ -84,7 +84,7 @@ func TestContainRandomCommands(t *testing.T) {
 
 func TestContainBadDoorbells(t *testing.T) {
 	contain(t, hosttest.Ways, func(o offender) {
-		for range 22 { // Enough to meet the limit on log lines.
+		for range rounds(22) { // Enough to meet the limit on log lines.
 			o.queue().SQ.ForceDoorbell(0xffffffff)
 			o.awaitFatal()
 			o.reset()
@@ -113,7 +113,7 @@ func TestContainAHostThatNeverReapsOrAlwaysResets(t *testing.T) {
 		o.newCQ(1, 2)
 		flushes(o.newSQ(1, 1, 512), 511)
 		o.neighbourAdvances()
-		for range 50 {
+		for range rounds(50) {
 			o.setRegister(nvme.RegCC, 4, 0)
 			o.setRegister(nvme.RegCC, 4, enable)
 		}
@@ -176,7 +176,7 @@ func TestContainTruncatedQueues(t *testing.T) {
 
 func TestContainHostsThatDieInMidFlight(t *testing.T) {
 	contain(t, hosttest.Ways, func(o offender) {
-		for range 5 {
+		for range rounds(5) {
 			o.stall(16, o.alloc(16*page))
 			o.attach()
 			o.drive.Gate.Release()

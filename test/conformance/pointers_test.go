@@ -128,7 +128,7 @@ func (r *rig) roundTrip(what string, s scattered, size int, point func(*nvme.Com
 
 // withEachBlockSize has blocks of 4096 bytes as well, which straddle pieces whenever these are not whole pages.
 func withEachBlockSize(t *testing.T, test func(*rig)) {
-	for _, way := range hosttest.Ways {
+	for _, way := range affordable(hosttest.Ways) {
 		for _, size := range []int{512, 4096} {
 			t.Run(fmt.Sprintf("%s/%d", way.Name, size), func(t *testing.T) {
 				test(newRig(t, hosttest.Config{Way: way, BlockBytes: size}))

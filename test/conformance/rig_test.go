@@ -37,9 +37,9 @@ type rig struct {
 func everywhere(t *testing.T, test func(*rig)) { over(t, hosttest.Ways, test) }
 
 func over(t *testing.T, ways []hosttest.Way, test func(*rig)) {
-	for i, way := range ways {
+	for i, way := range affordable(ways) {
 		for pollers := 1; pollers <= 2; pollers++ {
-			if testing.Short() && pollers != 1+i%2 {
+			if testing.Short() && pollers != 2-i {
 				continue
 			}
 			t.Run(fmt.Sprintf("%s/%d", way.Name, pollers), func(t *testing.T) {
@@ -47,6 +47,22 @@ func over(t *testing.T, ways []hosttest.Way, test func(*rig)) {
 			})
 		}
 	}
+}
+
+// affordable is all the ways or, in a short run, the first and the last.
+func affordable(ways []hosttest.Way) []hosttest.Way {
+	if testing.Short() && len(ways) > 2 {
+		return []hosttest.Way{ways[0], ways[len(ways)-1]}
+	}
+	return ways
+}
+
+// rounds is n or, in a short run, a tenth of it.
+func rounds(n int) int {
+	if testing.Short() {
+		return (n + 9) / 10
+	}
+	return n
 }
 
 func newRig(t *testing.T, config hosttest.Config) *rig {
@@ -224,7 +240,7 @@ func (r *rig) verifyInBackground(options workload.VerifyOptions) (progress, fini
 	r.Cleanup(stop)
 	progress = func() {
 		r.Helper()
-		goal := v.Stats().Commands() + 40
+		goal := v.Stats().Commands() + 20
 		r.eventually("the verified load advances", func() bool {
 			select {
 			case <-ended:

@@ -26,7 +26,7 @@ func TestContainGarbageInTheWindow(t *testing.T) {
 		_, file := o.c.Memory()
 		bell, source := o.openBell(), rand.NewChaCha8([32]byte{})
 		garbage := make([]byte, windowfile.ControlBytes+16*page)
-		for range 20 {
+		for range rounds(20) {
 			_, _ = source.Read(garbage)
 			_, err := file.WriteAt(garbage, 0)
 			o.must(err)

@@ -7,6 +7,7 @@ import (
 	"crypto/sha512"
 	"os"
 	"path/filepath"
+	"runtime"
 	"testing"
 	"time"
 
@@ -26,6 +27,8 @@ import (
 
 // Patience bounds every wait. It is long, for the machine may be overloaded.
 const Patience = 30 * time.Second
+
+const spareProcs = 6
 
 // Way is a transport and a manner of driving it.
 type Way struct {
@@ -86,6 +89,10 @@ func Start(t testing.TB, config Config) *Drive {
 	config.Name, config.BlockBytes, config.Bytes = cmp.Or(config.Name, "pf0vf0"), cmp.Or(config.BlockBytes, 512), cmp.Or(config.Bytes, 16<<20)
 	if config.Pollers == nil {
 		config.Pollers = pollertest.Start(t, 1)
+	}
+	// As in the daemon, pollers that spin must not keep other goroutines from running.
+	if procs := len(config.Pollers) + spareProcs; runtime.GOMAXPROCS(0) < procs {
+		runtime.GOMAXPROCS(procs)
 	}
 	d := &Drive{Config: config, t: t, Dir: TempDir(t), Store: fdstore.NewMemory()}
 	if d.Path = filepath.Join(d.Dir, "cntrl"); config.Way.Window {

@@ -14,6 +14,9 @@ import (
 
 // It covers the controller too, for that runs in this process.
 func TestPerfAllocatesNothingPerCommand(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it needs thousands of commands")
+	}
 	for _, way := range hosttest.Ways {
 		c := hosttest.Start(t, hosttest.Config{Way: way}).Open()
 		ctx, cancel := context.WithCancel(t.Context())

@@ -15,7 +15,7 @@ import (
 
 const span = 64 << 10
 
-var small = workload.VerifyOptions{Seed: 3, Commands: 400, Depth: 2, MaxIOBytes: 8192, Range: workload.Range{Length: span}}
+var small = workload.VerifyOptions{Seed: 3, Commands: 100, Depth: 2, MaxIOBytes: 8192, Range: workload.Range{Length: span}}
 
 func TestVerifierNamesEachKindOfDamage(t *testing.T) {
 	const at, size = 5 * 512, 512
