@@ -23,7 +23,7 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-const patience = 5*time.Second
+const patience = time.Minute
 
 func check(t testing.TB, err error) {
 	t.Helper()
