@@ -41,7 +41,7 @@ func panicOnFault() (before bool) { return debug.SetPanicOnFault(true) }
 // contain, when deferred, turns a fault in the host's memory into a failure of its controller.
 func (m *memory) contain(before bool) {
 	debug.SetPanicOnFault(before)
-	p := recover() //nolint:revive // Callers defer contain itself.
+	p := recover()
 	if p == nil {
 		return
 	}

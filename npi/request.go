@@ -40,7 +40,7 @@ func (cq *completionQueue) execute(r *request, replayed bool) {
 // Map implements nvmf.Transport. It checks every address, so that a bad one fails a write before any of it is sent.
 func (r *request) Map(_ *nvmf.Request, bytes int, toHost bool) (status nvme.Status) {
 	memory := r.cq.memory
-	status = nvme.DataTransferError
+	status = nvme.DataTransferError //nolint:wastedassign // It is the result after a fault.
 	defer memory.contain(panicOnFault())
 
 	w := walker{table: memory.table.Load(), extents: r.extents[:0], left: bytes}

@@ -1,6 +1,7 @@
 package vfiouser
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
@@ -77,7 +78,7 @@ func (s *signaller) signal(eventFD int) {
 func writeIfRoom(eventFD int) {
 	fds := [1]unix.PollFd{{Fd: int32(eventFD), Events: unix.POLLOUT}}
 	for {
-		if _, err := unix.Poll(fds[:], 0); err != unix.EINTR { //nolint:errorlint // It is a bare Errno.
+		if _, err := unix.Poll(fds[:], 0); !errors.Is(err, unix.EINTR) {
 			break
 		}
 	}
