@@ -331,7 +331,7 @@ func seeds(count int) (first, end int) {
 	case *onlySeed >= 0:
 		return *onlySeed, *onlySeed + 1
 	case testing.Short():
-		return 0, max(count/20, 1)
+		return 0, max(count/50, 1)
 	default:
 		return 0, count
 	}
