@@ -69,7 +69,7 @@ type linkUser interface {
 func (l *link) start(f *Fabric, key linkKey, settings Settings, user linkUser) {
 	l.fabric, l.key, l.settings, l.retry = f, key, settings, newSignal()
 	l.stopWatch, l.wayDown, l.wayUp = func() {}, func(error) {}, func() {}
-	l.log = f.config.Log.With(zap.String("subnqn", key.subNQN), zap.String("endpoint", key.endpoint.describe()))
+	l.log = f.config.Log.With(zap.String("subnqn", key.subNQN), zap.String("endpoint", key.endpoint.Name()))
 	var ctx context.Context
 	if ctx, l.stop = context.WithCancel(f.ctx); ctx.Err() == nil {
 		f.running.Go(func() { l.run(ctx, user) })
@@ -129,7 +129,7 @@ func (l *link) recordFailure(err error, user linkUser) {
 // explain gives err one of this package's kinds, and says where it arose.
 func (l *link) explain(err error) error {
 	if kindOf(err) != nil {
-		return fmt.Errorf("%w, in %s at %v", err, l.key.subNQN, l.key.endpoint.describe())
+		return fmt.Errorf("%w, in %s at %v", err, l.key.subNQN, l.key.endpoint.Name())
 	}
 	kind := ErrUnreachable
 	status, _ := errors.AsType[nvme.StatusError](err)
@@ -142,7 +142,7 @@ func (l *link) explain(err error) error {
 	if strings.Contains(err.Error(), l.key.endpoint.Address) {
 		return fmt.Errorf("%w: %w", kind, err)
 	}
-	return fmt.Errorf("%w: %v: %w", kind, l.key.endpoint.describe(), err)
+	return fmt.Errorf("%w: %v: %w", kind, l.key.endpoint.Name(), err)
 }
 
 func (l *link) binding() (binding linkwatch.Binding, err error) {

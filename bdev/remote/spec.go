@@ -102,8 +102,9 @@ type Endpoint struct {
 	Source    string `json:"source,omitempty"`    // the local IP address to use
 }
 
-// describe is not String, which would hide the other fields of a struct that embeds an Endpoint.
-func (e Endpoint) describe() string {
+// Name tells the endpoint from others with its address. It is not String, which
+// would hide the other fields of a struct that embeds an Endpoint.
+func (e Endpoint) Name() string {
 	text := e.Address
 	if e.Interface != "" {
 		text += " via " + e.Interface

@@ -101,7 +101,7 @@ func (s scrape) volume(v Volume, labels ...string) {
 	s.gauge(volumeFences, float64(v.Fabric.Fences), labels...)
 	s.counter(volumeUnflushed, float64(v.Fabric.UnflushedLosses), labels...)
 	for _, path := range v.Fabric.Paths {
-		name := strings.ToValidUTF8(path.Address, "?")
+		name := strings.ToValidUTF8(path.Name(), "?")
 		s.gauge(pathUp, one(path.State == remote.PathLive), append(labels, name)...)
 		s.counter(pathReconnects, float64(path.Reconnects), append(labels, name)...)
 		if path.State == remote.PathLive {
