@@ -16,6 +16,7 @@ import (
 // file is one host's window and bell.
 type file struct {
 	fd, bell    int
+	bellInode   uint64
 	memoryBytes uint64
 	mapping     []byte // the control area only: the function maps the DMA area
 	control     *windowfile.Control
@@ -36,6 +37,7 @@ func createFile(path string, memoryBytes uint64, vectors int) (_ *file, err erro
 	if err != nil {
 		return nil, err
 	}
+	f.bellInode = bell.Ino
 	header := &windowfile.Header{MemoryBytes: memoryBytes, BellInode: bell.Ino, Vectors: uint32(vectors)}
 	if f.fd, err = createWithHeader(draft(path), modeBeside(bell), header, windowfile.StateOffered); err != nil {
 		return nil, err

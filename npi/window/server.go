@@ -3,7 +3,6 @@ package window
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -13,7 +12,6 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
-	"github.com/npid-project/npid/internal/windowfile"
 	"github.com/npid-project/npid/npi"
 )
 
@@ -24,10 +22,6 @@ const (
 	// offerPause keeps a host that comes and goes in a loop from occupying a core.
 	offerPause      = 5 * time.Millisecond
 	offerRetryPause = time.Second
-
-	// The descriptors are stored under the function's name and these.
-	storedWindow = ".window"
-	storedBell   = ".window-bell"
 )
 
 // Options sets up a server.
@@ -44,7 +38,10 @@ type Server struct {
 	memoryBytes uint64
 	log         *zap.Logger
 
-	session  *session // nil between two; it belongs to run until that returns
+	// These belong to run until that returns.
+	bequest *bequest
+	session *session // nil between two
+
 	stopping chan struct{}
 	stopped  chan struct{}
 	ending   sync.Once
@@ -59,18 +56,17 @@ func Serve(function *npi.Function, path string, options Options) (*Server, error
 	}
 	s := &Server{
 		function: function, config: function.Config(), path: path, memoryBytes: uint64(memoryBytes),
-		stopping: make(chan struct{}), stopped: make(chan struct{}),
+		bequest: newBequest(function), stopping: make(chan struct{}), stopped: make(chan struct{}),
 	}
 	s.log = s.config.Log.With(zap.String("window", path))
 	if !inMemory(filepath.Dir(path)) {
 		s.log.Warn("the window is not on tmpfs, so the host's plaintext may reach a disk")
 	}
-	inherited := s.inherit()
-	adopted := s.adopt(inherited)
+	adopted := s.adopt()
 	if !adopted {
-		defer inherited.close() // While the old bell is open, a host that comes knows to wait.
 		s.release()
 		if err := s.offer(); err != nil {
+			s.bequest.dropAll()
 			return nil, errors.Join(fmt.Errorf("offer a window: %w", err), unpublish(path))
 		}
 	}
@@ -83,41 +79,20 @@ func inMemory(directory string) bool {
 	return unix.Statfs(directory, &stat) != nil || stat.Type == unix.TMPFS_MAGIC || stat.Type == unix.RAMFS_MAGIC
 }
 
-// linkState is what a successor must not have to learn from the host's file.
-type linkState struct{ Version, MemoryBytes uint64 }
-
-// inherit returns what a predecessor left. A descriptor that it did not leave is negative.
-func (s *Server) inherit() *file {
-	take := func(suffix string) int {
-		if fd, ok := s.config.Store.Take(s.config.Name + suffix); ok {
-			return fd
-		}
-		return -1
-	}
-	return &file{fd: take(storedWindow), bell: take(storedBell)}
-}
-
 // adopt carries on with a predecessor's window, if a host has it.
-func (s *Server) adopt(f *file) bool {
-	if f.fd < 0 || f.bell < 0 || !f.hasHost() {
-		return false
-	}
-	var state linkState
-	_, _ = binary.Decode(s.function.LinkState(), binary.LittleEndian, &state) // The block has room for it.
-	f.memoryBytes = state.MemoryBytes
-	err := f.mapControl()
-	if err == nil && state.Version != windowfile.Version {
-		err = fmt.Errorf("its saved state is of version %d, not %d", state.Version, windowfile.Version)
-	}
-	if err == nil {
-		err = s.begin(f)
+func (s *Server) adopt() bool {
+	f, err := s.bequest.inherit()
+	if f != nil {
+		if err = s.begin(f); err == nil {
+			s.attach()
+			return true
+		}
+		f.close()
 	}
 	if err != nil {
 		s.log.Error("cannot take over the window: its host must attach again", zap.Error(err))
-		return false
 	}
-	s.attach()
-	return true
+	return false
 }
 
 // offer makes a new window. It is stored before a host can find it.
@@ -126,16 +101,14 @@ func (s *Server) offer() error {
 	if err != nil {
 		return err
 	}
-	_, _ = binary.Encode(s.function.LinkState(), binary.LittleEndian, linkState{windowfile.Version, s.memoryBytes})
-	err = errors.Join(s.config.Store.Put(s.config.Name+storedWindow, f.fd), s.config.Store.Put(s.config.Name+storedBell, f.bell))
-	if err == nil {
+	if err = s.bequest.add(f); err == nil {
 		err = publish(s.path)
 	}
 	if err == nil {
 		err = s.begin(f)
 	}
 	if err != nil {
-		s.unstore()
+		s.bequest.drop(f)
 		f.close()
 	}
 	return err
@@ -145,6 +118,7 @@ func (s *Server) begin(f *file) (err error) {
 	next := newSession(f, s.function)
 	if s.config.Home.Call(func() { err = next.listen() }); err == nil {
 		s.session = next
+		s.bequest.keepOnly(f)
 	}
 	return err
 }
@@ -208,7 +182,7 @@ func (s *Server) serve(attached bool) error {
 
 // release parts the function from its host. The store goes first, so that a successor finishes the job.
 func (s *Server) release() {
-	s.unstore()
+	s.bequest.dropWindow()
 	last := s.session
 	s.session = nil
 	s.await(func(done func()) {
@@ -223,18 +197,13 @@ func (s *Server) release() {
 	})
 }
 
-func (s *Server) unstore() {
-	s.config.Store.Remove(s.config.Name + storedBell)
-	s.config.Store.Remove(s.config.Name + storedWindow)
-}
-
 // offerAgain tries until it succeeds or the server stops.
 func (s *Server) offerAgain() bool {
 	for pause := offerPause; ; pause = offerRetryPause {
 		select {
 		case <-time.After(pause):
 		case <-s.stopping:
-			return s.offer() == nil // A host that comes during a restart needs a bell to wait at.
+			return false
 		}
 		err := s.offer()
 		if err == nil {
@@ -261,7 +230,7 @@ func (s *Server) end(finish func() error) (err error) {
 // Close ends the server and its function for good, and removes the window.
 func (s *Server) Close() error {
 	return s.end(func() error {
-		s.unstore()
+		s.bequest.dropAll()
 		s.function.Close()
 		if s.session != nil {
 			s.session.file.revoke()

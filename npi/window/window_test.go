@@ -3,20 +3,28 @@ package window_test
 import (
 	"context"
 	"errors"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/internal/faulttest"
+	"github.com/npid-project/npid/internal/fdstore"
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/hosttest"
 	"github.com/npid-project/npid/internal/host/workload"
+	"github.com/npid-project/npid/internal/poller/pollertest"
 	"github.com/npid-project/npid/internal/windowfile"
+	"github.com/npid-project/npid/npi"
+	"github.com/npid-project/npid/npi/window"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/nvmf"
 )
 
 var must = hosttest.Must
@@ -184,7 +192,6 @@ func TestRepeatingAnEnableIsHarmless(t *testing.T) {
 
 func TestAHostIsToldWhenItsWindowIsLost(t *testing.T) {
 	for name, lose := range map[string]func(*hosttest.Drive){
-		"the bell":        func(d *hosttest.Drive) { d.Store.Remove(d.Name + ".window-bell") },
 		"the window":      func(d *hosttest.Drive) { d.Store.Remove(d.Name + ".window") },
 		"the state block": func(d *hosttest.Drive) { d.Store.Remove(d.Name + ".state") },
 		"the whole store": func(d *hosttest.Drive) { d.Store.Close() },
@@ -227,6 +234,62 @@ func TestAHostThatComesDuringARestartWaits(t *testing.T) {
 	must(t, <-opened)
 	defer c.Abandon()
 	verify(t, c)
+}
+
+// deathWatch is a store that checks, at each change, what a host would find if the process died there.
+type deathWatch struct {
+	fdstore.Store
+	t      *testing.T
+	bell   string
+	inodes map[string]uint64
+	checks atomic.Int32
+}
+
+func (w *deathWatch) Put(name string, fd int) error {
+	var stat unix.Stat_t
+	err := unix.Fstat(fd, &stat)
+	w.change(name, stat.Ino)
+	return err
+}
+
+func (w *deathWatch) Remove(name string) { w.change(name, 0) }
+
+func (w *deathWatch) change(name string, inode uint64) {
+	if !strings.Contains(name, "-bell") {
+		return
+	}
+	w.check()
+	w.inodes[name] = inode
+	w.check()
+}
+
+func (w *deathWatch) check() {
+	var atPath unix.Stat_t
+	if unix.Stat(w.bell, &atPath) == nil {
+		if w.checks.Add(1); !slices.Contains(slices.Collect(maps.Values(w.inodes)), atPath.Ino) {
+			w.t.Error("the bell at the path is not stored, so a host would give up")
+		}
+	}
+}
+
+func TestTheBellOutlivesACrashBetweenTwoHosts(t *testing.T) {
+	path := filepath.Join(hosttest.TempDir(t), "window")
+	store := &deathWatch{Store: fdstore.None, t: t, bell: path + windowfile.BellSuffix, inodes: map[string]uint64{}}
+	subsystem, err := nvmf.NewSubsystem(nvmf.SubsystemConfig{NQN: "nqn.2026-01.org.example:empty"})
+	must(t, err)
+	function, err := npi.NewFunction(npi.Config{Name: "pf0vf0", Subsystem: subsystem, Pollers: pollertest.Start(t, 1), Store: store})
+	must(t, err)
+	server, err := window.Serve(function, path, window.Options{MemoryBytes: 1 << 20})
+	must(t, err)
+	for range 3 {
+		c, err := host.Open(t.Context(), path, host.Options{})
+		must(t, err)
+		c.Abandon()
+	}
+	must(t, server.Suspend(t.Context()))
+	if store.check(); store.checks.Load() < 4 {
+		t.Error("the bell was never replaced")
+	}
 }
 
 // FuzzRequests sends any requests to a running controller. Each must be acknowledged, and the next host served.
