@@ -55,6 +55,7 @@ func TestStatusSaysWhatIsWrong(t *testing.T) {
 	r.provision()
 	r.must(r.target.Close())
 	r.await("status", exitProblems, "$V1 offline", "$TARGET down", "problem")
+	r.expect("volume attach $V2 -d pf0vf1 --discovery $TARGET", exitFailed, "Check that the target is running")
 }
 
 func TestLockedVolume(t *testing.T) {
