@@ -15,6 +15,7 @@ import (
 	"github.com/npid-project/npid/internal/daemon/daemontest"
 	"github.com/npid-project/npid/internal/host/workload"
 	"github.com/npid-project/npid/nvmf"
+	"github.com/npid-project/npid/nvmf/tcptarget"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
@@ -255,4 +256,12 @@ func TestAccelDriverChangesUnderLoad(t *testing.T) {
 		}
 	}
 	must(t, <-done)
+}
+
+func TestRefusedHostIsPermissionDenied(t *testing.T) {
+	r := start(t, 1)
+	must(t, r.Target.Server.SetAccess(r.Target.NQN(), tcptarget.Access{Hosts: []string{"nqn.other"}}))
+	volume := r.Volume(0)
+	volume.Connection = &npidv1.Connection{Paths: []string{r.Target.Address()}, Subnqn: r.Target.NQN()}
+	want(t, r.attachSpec(r.Create(function(0), nil).Name, volume), codes.PermissionDenied, r.Target.Address())
 }

@@ -56,6 +56,9 @@ func Open(parts Parts, state *store.State) (*Model, error) {
 			if _, err := m.start(d, d.record.Spec); err != nil {
 				m.log.Error("a stored device cannot start; create it again to retry", zap.String("device", d.name), zap.Error(d.frontErr))
 			}
+			if adopted[d.name] {
+				m.holdUnreplayed(d)
+			}
 			return nil
 		})
 	}
@@ -148,6 +151,19 @@ func (m *Model) restoreVolume(v *volume, adopted bool) {
 	if err != nil {
 		m.publish(func() { v.problem = errors.New(status.Convert(err).Message()) })
 		v.log.Warn("the volume is locked", zap.Error(err))
+	}
+}
+
+// holdUnreplayed covers an adopted function that has lost its host or its state, and so replays nothing.
+func (m *Model) holdUnreplayed(d *device) {
+	if host, _ := d.status(); host.Attached && host.Failure == "" {
+		return
+	}
+	for _, v := range m.volumesOf(d) {
+		if v.backing != nil && v.marker.has(written) {
+			v.backing.remote.Hold()
+			v.marker.unset(written)
+		}
 	}
 }
 

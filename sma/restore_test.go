@@ -238,3 +238,20 @@ func TestVolumeIsNotHeldAfterACleanStop(t *testing.T) {
 		t.Error("the volume is held")
 	}
 }
+
+func TestCrashHoldsAWrittenVolumeUnlessItsHostIsAdopted(t *testing.T) {
+	for _, hostStays := range []bool{true, false} {
+		r := newRig(t, 1)
+		r.Options.Store, r.Config.Fabric.Defaults.FenceTime = fdstore.NewMemory(), time.Hour
+		device := r.Start().Create(function(0), r.Volume(0))
+		if hostStays {
+			r.Host(device)
+		}
+		r.Stop()
+		// What a crash after a write leaves, and a clean stop does not.
+		must(t, os.WriteFile(filepath.Join(r.Config.RunDir, "writes", device.VolumeIds[0]+".written"), nil, 0o600))
+		if r.Restart(); (r.volume(0).Fences == 0) != hostStays {
+			t.Errorf("hostStays is %v, and the volume has %d fences", hostStays, r.volume(0).Fences)
+		}
+	}
+}

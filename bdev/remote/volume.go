@@ -210,6 +210,10 @@ func (id *Identity) learn(ns *namespace, s *session) {
 	id.FenceTime = max(id.FenceTime, s.fenceTime)
 }
 
+// Hold is for a restored volume whose predecessor's writes will not be replayed
+// after all. It holds reads and writes as Restore does for a fenced one.
+func (v *Volume) Hold() { v.fenceReplay(everyBlock) }
+
 // fenceReplay holds s until no copy of a write that an earlier process sent can land.
 func (v *Volume) fenceReplay(s span) {
 	if left := time.Until(v.predecessorGone); left > 0 {
