@@ -51,11 +51,21 @@ func parse(path string, text []byte) (*Config, error) {
 	return c, nil
 }
 
-var tabIndent = regexp.MustCompile(`(?m)^ *\t[ \t]*[^\s#]`)
+// slips are common causes of a syntax error, which the parser's own words do not name.
+var slips = []struct {
+	form  *regexp.Regexp
+	cause string
+}{
+	{regexp.MustCompile(`(?m)^ *\t[ \t]*[^\s#]`), "YAML is indented with spaces, and this line has a tab"},
+	{regexp.MustCompile(`(?m)^[^#\n]*\x{a0}`), "this line has a no-break space, as if pasted from a web page; use a plain one"},
+	{regexp.MustCompile("(?m)^```"), "this line is a Markdown fence; remove it"},
+}
 
 func syntaxError(path string, text []byte, err error) error {
-	if at := tabIndent.FindIndex(text); at != nil {
-		return fmt.Errorf("%s:%d: YAML is indented with spaces, and this line has a tab", path, 1+bytes.Count(text[:at[0]], []byte("\n")))
+	for _, slip := range slips {
+		if at := slip.form.FindIndex(text); at != nil {
+			return fmt.Errorf("%s:%d: %s", path, 1+bytes.Count(text[:at[0]], []byte("\n")), slip.cause)
+		}
 	}
 	message := strings.TrimPrefix(err.Error(), "yaml: ")
 	if located, ok := strings.CutPrefix(message, "line "); ok {
