@@ -79,6 +79,16 @@ func TestHostsComeAndGoWhileNoDaemonRuns(t *testing.T) {
 	next.enable().complete()
 }
 
+func TestSuccessorFinishesClearingAHostAway(t *testing.T) {
+	d := startDaemon(t, Options{})
+	c := d.attach(t).enable()
+	d.server.home.Call(func() { d.server.state.phase = phaseNone })
+	d.restart(t, func() {})
+	c.expectEnd()
+	eventually(t, "the host's descriptors to go", func() bool { return d.store.Len() == 2 })
+	equal(t, "the number of warnings", d.logged("dropped"), 0)
+}
+
 func TestConnectionThatCannotBeAdoptedIsDropped(t *testing.T) {
 	for name, damage := range map[string]func(*daemon){
 		"version":    func(d *daemon) { d.server.state.magic += 1 << 24 },

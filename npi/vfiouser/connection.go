@@ -40,21 +40,11 @@ func newConnection(s *Server, socket int) *connection {
 	return c
 }
 
-// open starts a connection that was just accepted.
-func (c *connection) open() {
-	*c.state = state{magic: stateMagic, phase: phaseAccepted}
-	c.offload(func() error { return c.server.store.put(nameSocket, c.socket) }, func(err error) {
-		if err == nil {
-			err = c.listen()
-		}
-		if err != nil {
-			c.leave(err)
-		}
-	})
-}
-
 // adopt takes up a predecessor's connection.
 func (c *connection) adopt() error {
+	if c.magic == stateMagic && c.phase == phaseNone {
+		return io.EOF // It was being cleared away.
+	}
 	if !c.resumable() {
 		return errors.New("its state is missing, damaged or of an unknown version")
 	}

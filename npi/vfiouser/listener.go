@@ -44,6 +44,14 @@ func newSocket() (int, error) {
 	return unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 }
 
+func acceptFrom(listener int) (int, error) {
+	socket, _, err := unix.Accept4(listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+	if err != nil {
+		return -1, err
+	}
+	return socket, nil
+}
+
 // bind replaces a socket that nobody listens on, and nothing else.
 func bind(fd int, path string) error {
 	if limit := len(unix.RawSockaddrUnix{}.Path) - 1; len(path) > limit {

@@ -131,25 +131,54 @@ func (s *Server) adopt() {
 }
 
 func (s *Server) accept() {
-	if s.connection != nil && s.connection.hasHungUp() {
-		s.watch.Want(0) // The newcomer waits until its forerunner is cleared away.
-		s.acceptTimer.Reset(time.Millisecond)
-		return
-	}
-	socket, _, err := unix.Accept4(s.listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
 	switch {
-	case errors.Is(err, unix.EAGAIN), errors.Is(err, unix.EINTR):
-	case err != nil:
-		s.log.Error("cannot accept a host", zap.Error(err))
-		s.watch.Want(0)
-		s.acceptTimer.Reset(acceptRetry)
-	case s.connection != nil:
+	case s.connection == nil:
+		s.admit()
+	case s.connection.hasHungUp():
+		s.acceptLater(time.Millisecond) // The newcomer waits until its forerunner is cleared away.
+	default:
+		socket, err := acceptFrom(s.listener)
+		if err != nil {
+			s.acceptFailed(err)
+			return
+		}
 		s.log.Warn("refused a second host: the function has one")
 		_ = unix.Close(socket)
-	default:
-		s.connection = newConnection(s, socket)
-		s.connection.open()
 	}
+}
+
+// admit accepts and stores a client in one go, since a crash between the two disconnects it.
+func (s *Server) admit() {
+	*s.state = state{magic: stateMagic, phase: phaseAccepted}
+	c, socket := newConnection(s, -1), -1
+	s.connection = c
+	s.watch.Want(0)
+	c.offload(func() (err error) {
+		if socket, err = acceptFrom(s.listener); err != nil {
+			return err
+		}
+		return s.store.put(nameSocket, socket)
+	}, func(err error) {
+		s.watch.Want(poller.Readable)
+		if c.socket = socket; socket < 0 {
+			s.acceptFailed(err)
+			c.leave(nil)
+		} else if err = cmp.Or(err, c.listen()); err != nil {
+			c.leave(err)
+		}
+	})
+}
+
+func (s *Server) acceptFailed(err error) {
+	if !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) {
+		s.log.Error("cannot accept a host", zap.Error(err))
+		s.acceptLater(acceptRetry)
+	}
+}
+
+func (s *Server) acceptLater(delay time.Duration) {
+	s.watch.Want(0)
+	s.acceptTimer.Reset(delay)
 }
 
 func (s *Server) connectionIdle() {
