@@ -41,7 +41,7 @@ type Options struct {
 	KeepAlive time.Duration
 	// AdminTimeout limits each step of connecting, and each admin command; 5 s by default.
 	AdminTimeout time.Duration
-	// CommandTimeout limits an I/O command, from when it gets a place in the queue; 10 s by default.
+	// CommandTimeout limits an I/O command, from when it is the oldest in its queue; 10 s by default.
 	CommandTimeout time.Duration
 
 	Queues     int    // I/O queues to ask for; 1 by default

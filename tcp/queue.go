@@ -2,7 +2,6 @@ package tcp
 
 import (
 	"errors"
-	"fmt"
 	"math/bits"
 	"time"
 
@@ -26,6 +25,9 @@ type Queue struct {
 	backlog     commandList // waiting for a slot or for the socket
 	finished    commandList // waiting for Done
 	outstanding int
+
+	oldest, newest *slot         // of those in use
+	deadline       time.Duration // of the oldest
 
 	out output
 	in  input
@@ -70,7 +72,7 @@ func newQueue(config queueConfig) *Queue {
 		q.freeSlots = append(q.freeSlots, &q.slots[i])
 	}
 	q.job.Run = q.run
-	q.timer = q.poller.NewTimer(q.checkDeadlines)
+	q.timer = q.poller.NewTimer(q.checkDeadline)
 	q.out.waiter.Resume = q.run
 	q.in.waiter.Resume = q.resumeInput
 	return q
@@ -222,24 +224,6 @@ func (q *Queue) updateWatch() {
 		want |= poller.Writable
 	}
 	q.socket.Want(want)
-}
-
-// checkDeadlines ends the connection if a command is overdue, since its id can never be used again.
-func (q *Queue) checkDeadlines() {
-	var oldest *slot
-	for i := range q.slots {
-		if s := &q.slots[i]; s.busy && (oldest == nil || s.deadline < oldest.deadline) {
-			oldest = s
-		}
-	}
-	if oldest == nil {
-		return
-	}
-	if left := oldest.deadline - q.poller.Now(); left > 0 {
-		q.timer.Reset(left)
-		return
-	}
-	q.fail(fmt.Errorf("%w: an I/O command took over %v", ErrTimeout, q.timeout))
 }
 
 // fail ends the connection and resolves every command. Callbacks follow later.

@@ -5,6 +5,7 @@ import (
 	"io"
 	"reflect"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -390,5 +391,28 @@ func BenchmarkQueue(b *testing.B) {
 				l.round()
 			}
 		})
+	}
+}
+
+func TestDeadlineCountsFromBecomingTheOldest(t *testing.T) {
+	r := newRig(t, shape{})
+	var flushes [5]*transfer
+	var cids [5]uint16
+	for i := range flushes {
+		flushes[i], cids[i] = r.start(nvme.OpFlush, nil)
+	}
+	answerAfter := func(delay time.Duration, i int) {
+		r.now += delay
+		r.wantPending(flushes[i])
+		r.respond(cids[i], nvme.Success)
+		r.wantResult(flushes[i], Answered, nvme.Success)
+	}
+	answerAfter(testTimeout-time.Second, 0)
+	answerAfter(testTimeout-time.Second, 1)
+	answerAfter(testTimeout-time.Second, 3) // A younger command's answer does nothing for a stuck one.
+	r.now += time.Second
+	r.wantResult(flushes[2], Unknown, nvme.HostPathError)
+	if !errors.Is(r.failure, ErrTimeout) {
+		t.Errorf("the queue failed with %v", r.failure)
 	}
 }

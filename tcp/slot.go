@@ -1,8 +1,6 @@
 package tcp
 
 import (
-	"time"
-
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/tcp/pdu"
@@ -18,9 +16,9 @@ type slot struct {
 
 // slotUse is the part of a slot that each command starts afresh.
 type slotUse struct {
-	command  *Command // nil once withdrawn
-	deadline time.Duration
-	capsule  *piece // until its first byte is sent
+	command      *Command // nil once withdrawn
+	capsule      *piece   // until its first byte is sent
+	older, newer *slot
 
 	size      int
 	blockMask int // of the cipher; zero without one
@@ -37,7 +35,6 @@ type slotUse struct {
 	status  nvme.Status
 
 	direction uint8
-	busy      bool
 	sent      bool
 	answered  bool // or withdrawn: nothing more will come from the target
 	abandoned bool
@@ -50,14 +47,11 @@ func (q *Queue) takeSlot(c *Command) *slot {
 	s := q.freeSlots[last]
 	q.freeSlots = q.freeSlots[:last]
 	s.cid += q.indexMask + 1
-	s.busy, s.command, c.slot = true, c, s
-	s.deadline = q.poller.Now() + q.timeout
+	s.command, c.slot = c, s
+	q.enlist(s)
 	if c.Data != nil && c.Size > 0 {
 		s.size, s.direction = c.Size, directionOf(&c.NVMe)
 		s.blockMask = max(c.Data.Cipher().BlockBytes-1, 0)
-	}
-	if !q.timer.IsSet() {
-		q.timer.Reset(q.timeout)
 	}
 	q.stats.Commands++
 	return s
@@ -87,6 +81,7 @@ func (q *Queue) settle(s *slot) {
 	if s.carry != nil {
 		blocks.Put(s.carry)
 	}
+	q.delist(s)
 	s.slotUse = slotUse{}
 	q.freeSlots = append(q.freeSlots, s)
 	if q.backlog.head != nil {

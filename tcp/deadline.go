@@ -1,0 +1,44 @@
+package tcp
+
+import "fmt"
+
+// Only the oldest command's clock runs. So a target that works slowly through
+// a backlog keeps its connection, and one that sits on a command loses it.
+
+func (q *Queue) enlist(s *slot) {
+	if s.older = q.newest; s.older == nil {
+		q.setOldest(s)
+	} else {
+		s.older.newer = s
+	}
+	q.newest = s
+	if !q.timer.IsSet() {
+		q.timer.Reset(q.timeout)
+	}
+}
+
+func (q *Queue) delist(s *slot) {
+	if s.older == nil {
+		q.setOldest(s.newer)
+	} else {
+		s.older.newer = s.newer
+	}
+	if s.newer == nil {
+		q.newest = s.older
+	} else {
+		s.newer.older = s.older
+	}
+}
+
+func (q *Queue) setOldest(s *slot) { q.oldest, q.deadline = s, q.poller.Now()+q.timeout }
+
+// checkDeadline ends the connection if a command is overdue, since its id can never be used again.
+func (q *Queue) checkDeadline() {
+	switch left := q.deadline - q.poller.Now(); {
+	case q.oldest == nil:
+	case left > 0:
+		q.timer.Reset(left)
+	default:
+		q.fail(fmt.Errorf("%w: an I/O command took over %v", ErrTimeout, q.timeout))
+	}
+}
