@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -72,6 +73,10 @@ func startChurn(t *testing.T, path string) (stop func() (visits int)) {
 		ctx, cancel := context.WithTimeout(context.Background(), rig.Patience)
 		defer cancel()
 		controller, err := host.Open(ctx, path, host.Options{})
+		if err != nil && strings.Contains(err.Error(), "one host at a time") {
+			// A crash just after accept loses a client that has had no reply. Twice in a row is something else.
+			controller, err = host.Open(ctx, path, host.Options{})
+		}
 		if err != nil {
 			return err
 		}
