@@ -1,0 +1,143 @@
+package main
+
+import (
+	"bytes"
+	"encoding/binary"
+	"encoding/hex"
+	"fmt"
+	"math/rand/v2"
+
+	"github.com/npid-project/npid/accel/xts"
+	"github.com/npid-project/npid/tcp/pdu"
+	"github.com/npid-project/npid/test/internal/rig"
+)
+
+const (
+	blockBytes = 4096
+	// volumeBytes is small so that the target never waits for main memory.
+	volumeBytes  = 4 << 20
+	volumeBlocks = volumeBytes / blockBytes
+	// A block's plaintext is a stamp and then filler. The stamp is its LBA and whether the run has written it.
+	stampBytes = 8
+	writtenBit = 1 << 63
+)
+
+var (
+	filler = func() []byte {
+		noise := make([]byte, blockBytes)
+		_, _ = rand.NewChaCha8([32]byte{}).Read(noise) // It cannot fail.
+		return noise
+	}()
+	volumeKey = func() *xts.Key {
+		first, _ := hex.DecodeString(rig.Key)
+		second, _ := hex.DecodeString(rig.Key2)
+		key, err := xts.NewKey(first, second)
+		if err != nil {
+			panic(err)
+		}
+		return key
+	}()
+)
+
+// layout is what each block adds to the tweak.
+type layout xts.Tweak
+
+var (
+	plain64      = layout{Low: 1}
+	spdkSoftware = layout{High: 1}
+)
+
+func (l layout) tweaks(lba uint64) (first, step xts.Tweak) {
+	return xts.Tweak{}.Advance(xts.Tweak(l), lba), xts.Tweak(l)
+}
+
+// stamp marks blocks that already hold filler.
+func stamp(data []byte, first uint64) {
+	for at := 0; at < len(data); at += blockBytes {
+		binary.LittleEndian.PutUint64(data[at:], first+uint64(at/blockBytes))
+	}
+}
+
+// checkPlaintext reports whether data is what a read at lba may return.
+func checkPlaintext(data []byte, lba uint64) error {
+	for ; len(data) > 0; data, lba = data[blockBytes:], lba+1 {
+		if binary.LittleEndian.Uint64(data)&^writtenBit != lba || !bytes.Equal(data[stampBytes:blockBytes], filler[stampBytes:]) {
+			return fmt.Errorf("block %d has the wrong contents", lba)
+		}
+	}
+	return nil
+}
+
+// volume is the target's ciphertext. It keeps the digest of each unit, so that I/O of that size needs no CRC.
+type volume struct {
+	data      []byte
+	unitBytes int
+	digests   [volumeBlocks]uint32
+}
+
+func newVolume() *volume {
+	v := &volume{data: make([]byte, volumeBytes)}
+	v.format(plain64, blockBytes)
+	return v
+}
+
+// format fills the volume with blocks that the run has not written.
+func (v *volume) format(l layout, unitBytes int) {
+	copy(v.data, bytes.Repeat(filler, volumeBlocks))
+	stamp(v.data, 0)
+	first, step := l.tweaks(0)
+	volumeKey.Encrypt(v.data, v.data, blockBytes, first, step)
+	v.unitBytes = unitBytes
+	v.digestUnits(0, volumeBytes)
+}
+
+func (v *volume) digestUnits(from, to int) {
+	for at := from - from%v.unitBytes; at < to; at += v.unitBytes {
+		v.digests[at/blockBytes] = pdu.Digest(v.data[at : at+v.unitBytes])
+	}
+}
+
+func (v *volume) isUnit(offset, length int) bool {
+	return length == v.unitBytes && offset&(length-1) == 0
+}
+
+func (v *volume) read(offset, length int) (data []byte, digest uint32) {
+	data = v.data[offset : offset+length]
+	if v.isUnit(offset, length) {
+		return data, v.digests[offset/blockBytes]
+	}
+	return data, pdu.Digest(data)
+}
+
+// write takes the digest of a whole unit on trust, until check.
+func (v *volume) write(offset int, data []byte, digest uint32) {
+	copy(v.data[offset:], data)
+	if v.isUnit(offset, len(data)) {
+		v.digests[offset/blockBytes] = digest
+	} else {
+		v.digestUnits(offset, offset+len(data))
+	}
+}
+
+// check decrypts the whole volume. Exactly the units that start at a written block must have changed.
+func (v *volume) check(l layout, written *[volumeBlocks]bool) error {
+	plaintext := make([]byte, v.unitBytes)
+	for at := 0; at < volumeBytes; at += v.unitBytes {
+		lba := uint64(at / blockBytes)
+		data, digest := v.read(at, v.unitBytes)
+		if digest != pdu.Digest(data) {
+			return fmt.Errorf("block %d reached the target with a wrong digest", lba)
+		}
+		first, step := l.tweaks(lba)
+		volumeKey.Decrypt(plaintext, data, blockBytes, first, step)
+		if err := checkPlaintext(plaintext, lba); err != nil {
+			return fmt.Errorf("on the target, %w", err)
+		}
+		for block := 0; block < len(plaintext); block += blockBytes {
+			if binary.LittleEndian.Uint64(plaintext[block:])&writtenBit != 0 != written[lba] {
+				return fmt.Errorf("a write to block %d was lost or misplaced", lba)
+			}
+		}
+	}
+	return nil
+}
