@@ -106,6 +106,17 @@ func TestAnIdleHostCostsThePollerNothing(t *testing.T) {
 	verify(t, c)
 }
 
+// The driver's short sleeps would hide a missing wake-up.
+func TestTheDaemonWakesASleepingHost(t *testing.T) {
+	c := start(t).Open(func(o *host.Options) { o.Poll = true })
+	control := controlOf(t, c)
+	signal := &control.Interrupts[0]
+	signal.Waiting.Store(1)
+	_, err := c.SMART(t.Context())
+	must(t, err)
+	hosttest.Eventually(t, "the daemon takes the flag, as it does when it wakes a host", func() bool { return signal.Waiting.Load() == 0 })
+}
+
 func TestADamagedOfferIsReplaced(t *testing.T) {
 	damages := []func(path string){
 		func(path string) { must(t, os.Truncate(path, 1<<20)) },
