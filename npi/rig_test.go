@@ -51,6 +51,8 @@ type rig struct {
 
 	// died, if set, is called with a panic of the daemon.
 	died func(any)
+	// burials release the daemons that were killed.
+	burials []func()
 }
 
 type file struct {
@@ -108,6 +110,9 @@ func newRig(t testing.TB, options ...func(*rig)) *rig {
 			equal(t, "the number of descriptors left in the store", r.store.Len(), 0)
 		}
 		r.store.Close()
+		for _, bury := range r.burials {
+			bury()
+		}
 	})
 	r.start()
 	check(t, r.mapMemory(r.ram.at(ramBase)))
@@ -141,7 +146,14 @@ func (r *rig) kill() {
 	r.store, err = r.store.Successor()
 	check(r, err)
 	r.device.Forget()
-	r.Cleanup(r.f.block.release)
+	if f, pollers := r.f, r.pollers; r.died == nil { // One that died within a turn cannot be cleared away.
+		r.burials = append(r.burials, func() {
+			for _, p := range pollers {
+				p.Close()
+			}
+			f.release()
+		})
+	}
 	r.pollers = nil
 }
 

@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 
 	"github.com/npid-project/npid/accel"
-	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -15,7 +14,8 @@ const (
 	maxExtents        = 256
 	maxSGLDescriptors = 2 * maxExtents
 
-	prpBytes = 8
+	maxTransferPages = 32 // as in Identify's MDTS
+	prpBytes         = 8
 )
 
 // walker turns a command's data pointer into extents. It reads each list once, and may fault.
@@ -76,7 +76,7 @@ func (w *walker) addPage(address uint64) nvme.Status {
 
 // prpList follows at most one link, since that leads to a whole page and no transfer needs more.
 func (w *walker) prpList(address uint64) nvme.Status {
-	var buffer [bdev.MaxTransferBytes / nvme.PageBytes * prpBytes]byte
+	var buffer [maxTransferPages * prpBytes]byte
 	pages := (w.left + nvme.PageBytes - 1) / nvme.PageBytes
 	list := buffer[:min(pages*prpBytes, restOfPage(address))]
 	if !w.table.read(list, address) {

@@ -35,6 +35,7 @@ func dwords(extents []accel.Extent) (addresses []uint64) {
 }
 
 func TestPRPWalkFindsWhatADriverLaidOut(t *testing.T) {
+	equal(t, "the longest transfer", maxTransferPages*page, bdev.MaxTransferBytes)
 	rapid.Check(t, func(t *rapid.T) {
 		bytes := 4 * rapid.IntRange(1, bdev.MaxTransferBytes/4).Draw(t, "dwords")
 		offset := 4 * rapid.IntRange(0, page/4-1).Draw(t, "offset")
