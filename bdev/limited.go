@@ -59,7 +59,8 @@ func (c *limitedChannel) unlimited() bool {
 
 func (c *limitedChannel) Submit(r *Request) {
 	l := c.laneOf(r)
-	if r.Op == OpFlush || l.waiting.Front() == nil && c.unlimited() {
+	// A replayed request must reach the device below even if it is then cancelled, or nothing would fence it.
+	if r.Op == OpFlush || r.Replayed || l.waiting.Front() == nil && c.unlimited() {
 		c.below.Submit(r)
 		return
 	}

@@ -174,6 +174,14 @@ func TestCancelledRequestGivesItsTurnBack(t *testing.T) {
 	equal(t, "status of the last", u.wait(calls[3]), nvme.Success)
 }
 
+func TestReplayedWriteIsNotHeld(t *testing.T) {
+	u := (&world{TB: t}).user(limiterOf(Limits{WriteOps: 1}))
+	u.submit(newCall(OpWrite, 0, nil))
+	replayed := newCall(OpWrite, 0, nil)
+	replayed.Replayed = true
+	equal(t, "status", u.wait(u.submit(replayed)), nvme.Success)
+}
+
 func TestThrottlingAllocatesNothing(t *testing.T) {
 	w := &world{TB: t}
 	w.stream(OpRead, 8, limiterOf(Limits{ReadOps: 2000, TotalBytes: 1 << 30}), NewLimiter())
