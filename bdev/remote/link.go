@@ -180,6 +180,9 @@ func (l *link) connect(ctx context.Context, queues int, notices uint32) (*tcp.Co
 			}
 			ctx, done := l.untilLinkReturns(ctx)
 			defer done()
+			if err := l.reach(binding); err != nil {
+				return nil, err
+			}
 			conn, err := dial(ctx, network, address)
 			if err == nil {
 				local, _ = conn.LocalAddr().(*net.TCPAddr)
@@ -199,6 +202,15 @@ func (l *link) connect(ctx context.Context, queues int, notices uint32) (*tcp.Co
 		l.watch(binding, remote.AddrPort().Addr().Unmap())
 	}
 	return controller, nil
+}
+
+// reach spares a dead link the dial. That would start an address resolution, which
+// the kernel repeats only once a second, and the first dial on the mended link would wait for it.
+func (l *link) reach(from linkwatch.Binding) error {
+	if address, err := netip.ParseAddrPort(l.key.endpoint.Address); err == nil && l.fabric.config.Links != nil {
+		return from.Reach(address.Addr())
+	}
+	return nil
 }
 
 // hostIDOf follows the custom that a host named by a UUID has that as its id.

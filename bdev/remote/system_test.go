@@ -73,7 +73,8 @@ func newCabled(t testing.TB, settings Settings) *cabled {
 	spec := Spec{ID: volumeID(1), HostNQN: hostNQN, SubNQN: subNQN}
 	config := targetConfig(1)
 	for n := range 2 {
-		must(t, ip(fmt.Sprintf("link add data%d type veth peer name peer%[1]d netns %d", n, thread)))
+		// If both ends have one index, Linux reports their carrier only once a second.
+		must(t, ip(fmt.Sprintf("link add data%d index 10%[1]d type veth peer name peer%[1]d index 20%[1]d netns %d", n, thread)))
 		t.Cleanup(func() { must(t, ip(fmt.Sprintf("link delete data%d", n))) })
 		must(t, ip(fmt.Sprintf("address add 10.9.%d.1/24 dev data%[1]d", n)))
 		must(t, ip(fmt.Sprintf("link set data%d up", n)))
@@ -134,8 +135,8 @@ func (c *cabled) awaitBoth() {
 }
 
 // failOver breaks the path in use, waits for reads to go on without it, and mends it.
-// It returns the path's error, and the longest that a read waited.
-func (c *cabled) failOver(breakPath, mendPath string) (stall time.Duration, err error) {
+// It returns the longest that a read waited, how long the mended path took to return, and its error.
+func (c *cabled) failOver(breakPath, mendPath string) (stall, rejoin time.Duration, err error) {
 	inUse := 0
 	if (*c.routes.Load())[0].session.path.key.endpoint.Interface == "" {
 		inUse = 1
@@ -148,8 +149,9 @@ func (c *cabled) failOver(breakPath, mendPath string) (stall time.Duration, err 
 	eventually(c.t, "more reads", func() bool { return c.reads.Load() > reads+10 })
 	stall = time.Duration(c.longest.Load())
 	c.targetIP(mendPath, inUse)
+	mended := time.Now()
 	c.awaitBoth()
-	return stall, err
+	return stall, time.Since(mended), err
 }
 
 const (
@@ -163,31 +165,48 @@ const (
 func TestPulledCableFailsOver(t *testing.T) {
 	c := newCabled(t, patient)
 	for range 2 {
-		if _, err := c.failOver(pullCable, plugCable); !errors.Is(err, linkwatch.ErrDown) {
+		if _, _, err := c.failOver(pullCable, plugCable); !errors.Is(err, linkwatch.ErrDown) {
 			t.Errorf("the path failed with %v", err)
 		}
 	}
 }
 
+// A dial on a dead link would leave a neighbour entry that Linux probes again only a second later.
+func TestDeadLinkIsNotDialled(t *testing.T) {
+	c := newCabled(t, patient)
+	c.targetIP(pullCable, 0)
+	eventually(t, "the path to fail", func() bool { return c.Status().State == Degraded })
+	for range 20 {
+		time.Sleep(firstBackOff / 2)
+		neighbours, err := exec.Command("ip", "neighbour", "show", "dev", "data0").Output()
+		if must(t, err); strings.Contains(string(neighbours), "INCOMPLETE") {
+			t.Fatalf("the kernel is looking for %s", neighbours)
+		}
+	}
+	c.targetIP(plugCable, 0)
+	c.awaitBoth()
+}
+
 func TestSilentlyDroppedPathFailsOver(t *testing.T) {
 	settings := patient
 	settings.KeepAlive = 4 * time.Second
-	if _, err := newCabled(t, settings).failOver(dropAll, dropNone); !errors.Is(err, tcp.ErrTimeout) {
+	if _, _, err := newCabled(t, settings).failOver(dropAll, dropNone); !errors.Is(err, tcp.ErrTimeout) {
 		t.Errorf("the path failed with %v", err)
 	}
 }
 
-// BenchmarkFailoverStall reports the longest that a read waited while its path failed.
+// BenchmarkFailoverStall reports the longest that a read waited while its path failed, and that a mended path stayed away.
 func BenchmarkFailoverStall(b *testing.B) {
 	for _, fault := range []struct{ name, cause, mend string }{{"cable", pullCable, plugCable}, {"silence", dropAll, dropNone}} {
 		b.Run(fault.name, func(b *testing.B) {
 			c := newCabled(b, Settings{})
-			var worst time.Duration
+			var worst, slowest time.Duration
 			for b.Loop() {
-				stall, _ := c.failOver(fault.cause, fault.mend)
-				worst = max(worst, stall)
+				stall, rejoin, _ := c.failOver(fault.cause, fault.mend)
+				worst, slowest = max(worst, stall), max(slowest, rejoin)
 			}
 			b.ReportMetric(worst.Seconds()*1000, "worst-stall-ms")
+			b.ReportMetric(slowest.Seconds()*1000, "worst-rejoin-ms")
 		})
 	}
 }
