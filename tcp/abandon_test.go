@@ -104,6 +104,25 @@ func TestBadHostMemorySparesTheConnection(t *testing.T) {
 	})
 }
 
+func TestWriteTakenFirstCannotEndTheConnection(t *testing.T) {
+	bothDrivers(t, shape{blockBytes: 512}, func(t *testing.T, r *rig) {
+		bad := r.submit(nvme.OpWrite, make([]byte, 4096))
+		bad.TakeFirst, bad.memory = true, accel.Region{}
+		r.wantResult(bad, NotSent, nvme.HostPathError)
+		wantUnmapped(t, bad)
+
+		x := r.submit(nvme.OpWrite, randomBytes(1, 4096))
+		x.TakeFirst = true
+		cid := r.expect(pdu.TypeCommand).command.CID
+		x.memory = accel.Region{}
+		r.ask(cid, 0, 0, 4096)
+		wantBytes(t, "ciphertext", r.expect(pdu.TypeH2CData).data, encrypted(randomBytes(1, 4096), testLBA, 512))
+		r.respond(cid, nvme.Success)
+		r.wantResult(x, Answered, nvme.Success)
+		r.wantHealthy()
+	})
+}
+
 func TestMemoryLostAfterTheCommandEndsTheConnection(t *testing.T) {
 	for name, needData := range map[string]func(r *rig, x *transfer, cid uint16){
 		"R2T":     func(r *rig, _ *transfer, cid uint16) { r.ask(cid, 0, 0, 4096) },

@@ -15,6 +15,9 @@ type Command struct {
 	// Offset and Size select this command's part of Data: whole cipher blocks,
 	// and at most Info.MaxTransferBytes.
 	Offset, Size int
+	// TakeFirst has all of a write's data taken before its command is sent. That
+	// costs a copy, but then no loss of its memory can end the connection.
+	TakeFirst bool
 	// Done receives the result. Bind it once, not for each I/O.
 	Done func(Result)
 

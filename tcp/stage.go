@@ -42,11 +42,14 @@ func (q *Queue) stage() (more bool) {
 
 // stageCommand reports false if there is no buffer.
 func (q *Queue) stageCommand(c *Command) bool {
-	inCapsule := 0
+	inCapsule, takeFirst := 0, false
 	if c.Data != nil && directionOf(&c.NVMe) == toController {
-		if c.Size <= q.inCapsuleBytes {
+		switch {
+		case c.Size <= q.inCapsuleBytes:
 			inCapsule = c.Size
-		} else if !isMapped(c) { // Found after the capsule has gone, this would cost the connection.
+		case c.TakeFirst:
+			takeFirst = true
+		case !isMapped(c): // Found after the capsule has gone, this would cost the connection.
 			q.backlog.remove(c)
 			q.finish(c, Result{Outcome: NotSent, Status: nvme.HostPathError, DataErr: accel.ErrUnmapped})
 			return true
@@ -64,8 +67,19 @@ func (q *Queue) stageCommand(c *Command) bool {
 	s.capsule = q.appendPDU(s, q.tx.PutCommand(wire, &command, inCapsule))
 	if inCapsule > 0 {
 		q.fill(s.capsule, wire)
+	} else if takeFirst {
+		q.spillBefore(s.capsule)
 	}
 	return true
+}
+
+// spillBefore runs all of a write into private memory as the sequence of its capsule, which so waits for it.
+func (q *Queue) spillBefore(capsule *piece) {
+	s := capsule.slot
+	s.spilled, _ = spillBuffers.Get().(*[maxTransferBytes]byte)
+	s.slice(capsule, 0, s.spilled[:s.size])
+	q.out.filling++
+	q.runSequence(capsule)
 }
 
 // stageData answers the oldest R2T of the first slot in line, or a part of it.

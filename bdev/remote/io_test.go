@@ -270,3 +270,23 @@ func TestTargetWithFewerQueuesThanPollers(t *testing.T) {
 		d.atOnce(read(0, 1).on(1))
 	})
 }
+
+func TestHostThatLosesItsMemoryEndsOneConnectionAtMost(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		p := w.newPort()
+		d := w.attach(directSpec(p))
+		loseMemoryAfterCommand := func(lba uint64) *hostIO {
+			io := d.submit(write(lba, 16, 'a'))
+			w.onPoller(w.pollers[0].Turn)
+			io.memory.Bytes = nil
+			return io
+		}
+		d.expect(loseMemoryAfterCommand(0), nvme.DataTransferError, 0, slack)
+		w.run(slack)
+		d.expect(loseMemoryAfterCommand(16), nvme.Success, 0, slack)
+		wantFilled(t, w.disk.data[16*blockBytes:32*blockBytes], 'a')
+		if len(p.controllers) != 2 {
+			t.Errorf("there were %d controllers", len(p.controllers))
+		}
+	})
+}

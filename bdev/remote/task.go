@@ -119,6 +119,7 @@ func (t *task) prepare(to *route) {
 		out.NVMe.Opcode = nvme.OpWrite
 		t.useOwnData(&zeroes, out.Size)
 	}
+	out.TakeFirst = v.lostData.Load()
 	t.sentBlocks, t.piece = blocks, span{lba, lba + uint64(blocks)}
 }
 
@@ -192,6 +193,9 @@ func (t *task) settleWrite(from *route, result tcp.Result) {
 	v := t.channel.volume
 	switch {
 	case result.Outcome == tcp.Unknown:
+		if result.DataErr != nil {
+			v.lostData.Store(true)
+		}
 		if !t.fenced {
 			v.fence(t.piece)
 		}

@@ -24,6 +24,9 @@ type Volume struct {
 	routes atomic.Pointer[[]*route] // oldest first
 	info   atomic.Pointer[bdev.Info]
 	fences fences
+	// lostData is set once a write's memory has vanished after its command was
+	// sent, which ends a connection that other volumes may share.
+	lostData atomic.Bool
 
 	counters struct{ retries, timeouts, digestErrors, fencedWrites, unflushedLosses atomic.Uint64 }
 
