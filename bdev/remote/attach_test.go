@@ -309,3 +309,29 @@ func TestPolicyText(t *testing.T) {
 		t.Error("an unknown policy was taken")
 	}
 }
+
+func TestControllerWithoutIOQueuesIsRefused(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		p := w.newPort()
+		p.identify = func(id *nvme.IdentifyController) {
+			if id.CNTRLTYPE = 2; len(p.controllers) > 100 {
+				t.Fatal("controllers are opened without end")
+			}
+		}
+		if _, err := w.tryAttach(directSpec(p)); !errors.Is(err, ErrNotFound) {
+			t.Errorf("Attach returned %v", err)
+		}
+	})
+}
+
+func TestNamespaceThatReturnsWithNoEventIsSoonFound(t *testing.T) {
+	simulate(t, func(_ *testing.T, w *world) {
+		p := w.newPort()
+		d := w.attach(directSpec(p))
+		delete(w.subsystem.namespaces, 1)
+		waiting := d.start(read(0, 1))
+		w.run(2 * time.Second)
+		w.subsystem.namespaces[1] = w.disk
+		d.expect(waiting, nvme.Success, 2*time.Second, 4*time.Second)
+	})
+}

@@ -2,6 +2,7 @@ package remote
 
 import (
 	"context"
+	"fmt"
 	"sync/atomic"
 	"time"
 
@@ -45,7 +46,7 @@ type session struct {
 
 func openSession(ctx context.Context, p *path) (*session, error) {
 	f := p.fabric
-	c, err := p.connect(ctx, len(f.workers), nvme.NoticeNamespaceChanged|nvme.NoticeANAChanged|healthNotices)
+	c, err := p.connectForIO(ctx, len(f.workers), nvme.NoticeNamespaceChanged|nvme.NoticeANAChanged|healthNotices)
 	if err != nil {
 		return nil, err
 	}
@@ -61,6 +62,15 @@ func openSession(ctx context.Context, p *path) (*session, error) {
 	s.extras.Store(new([]*tcp.Controller))
 	f.running.Go(s.relayEvents)
 	return s, nil
+}
+
+func (p *path) connectForIO(ctx context.Context, queues int, notices uint32) (*tcp.Controller, error) {
+	c, err := p.connect(ctx, queues, notices)
+	if err == nil && c.Info().Queues == 0 {
+		c.Close()
+		return nil, fmt.Errorf("%w: a discovery controller answered", ErrNotFound)
+	}
+	return c, err
 }
 
 func (s *session) reportsANA() bool { return s.controller.Info().Identify.CMIC&cmicReportsANA != 0 }
@@ -146,7 +156,7 @@ func (s *session) connectQueues(ctx context.Context) error {
 }
 
 func (s *session) connectExtra(ctx context.Context, queues int) (*tcp.Controller, error) {
-	c, err := s.path.connect(ctx, queues, 0)
+	c, err := s.path.connectForIO(ctx, queues, 0)
 	if err != nil {
 		return nil, err
 	}

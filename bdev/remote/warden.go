@@ -15,6 +15,8 @@ import (
 const (
 	// roundInterval is how often health, ANA states and refused namespaces are read with no event to say so.
 	roundInterval = 30 * time.Second
+	// firstRoundInterval follows a refusal, which may be a passing one. It doubles back up to roundInterval.
+	firstRoundInterval = time.Second
 	// doubtInterval paces checks, in case a target keeps failing commands on a route that it calls good.
 	doubtInterval = 100 * time.Millisecond
 	// changeInterval is how often the ANA log is read while a state is changing.
@@ -31,6 +33,7 @@ type warden struct {
 	ana           *anaLog
 	changingSince time.Time // when a route's ANA state became "change"; zero if none is
 	nextRound     time.Time
+	interval      time.Duration // between the last round and the next
 	nextDoubt     time.Time
 	doubted       bool // some doubts wait for nextDoubt
 }
@@ -46,7 +49,9 @@ type inspection struct {
 	refusal   error
 }
 
-func newWarden(p *path, s *session) *warden { return &warden{path: p, session: s} }
+func newWarden(p *path, s *session) *warden {
+	return &warden{path: p, session: s, interval: roundInterval}
+}
 
 // run returns when the session fails or ctx ends.
 func (w *warden) run(ctx context.Context) error {
@@ -151,7 +156,7 @@ func (w *warden) due(affected func(*member) bool) (due []*inspection) {
 func (w *warden) review(ctx context.Context, due []*inspection, round bool) (err error) {
 	s := w.session
 	if round {
-		w.nextRound = time.Now().Add(roundInterval)
+		w.scheduleRound(min(2*w.interval, roundInterval))
 	}
 	if err := inParallel(len(due), func(i int) error { return w.inspect(ctx, due[i]) }); err != nil {
 		return err
@@ -180,6 +185,10 @@ func (w *warden) review(ctx context.Context, due []*inspection, round bool) (err
 		return w.updateAll(newHealth)
 	}
 	return nil
+}
+
+func (w *warden) scheduleRound(interval time.Duration) {
+	w.interval, w.nextRound = interval, time.Now().Add(interval)
 }
 
 func (w *warden) inspect(ctx context.Context, i *inspection) (err error) {
@@ -225,6 +234,7 @@ func (w *warden) apply(i *inspection) {
 	}
 	if i.refusal != nil && m.refusal == nil {
 		w.path.log.Warn("namespace refused", zap.Stringer("volume", v), zap.Error(i.refusal))
+		w.scheduleRound(firstRoundInterval)
 	}
 	if i.namespace == nil || m.route != nil && m.route.nsid != i.namespace.nsid {
 		m.withdraw()
