@@ -145,6 +145,9 @@ func TestConnectErrors(t *testing.T) {
 		"target will not prove itself": {func(_ *scriptedTarget, o *Options) {
 			o.Auth = &dhchap.Config{HostSecret: secret, ControllerSecret: secret}
 		}, ErrAuthentication},
+		"discovery will not prove itself": {func(_ *scriptedTarget, o *Options) {
+			o.SubNQN, o.Auth = nvme.DiscoveryNQN, &dhchap.Config{HostSecret: secret, ControllerSecret: secret}
+		}, ErrAuthentication},
 		"silent at Connect":  {func(target *scriptedTarget, _ *Options) { target.script = ignore(nvme.OpFabrics) }, ErrTimeout},
 		"silent at Identify": {func(target *scriptedTarget, _ *Options) { target.script = ignore(nvme.AdminIdentify) }, ErrTimeout},
 		"never ready": {func(target *scriptedTarget, _ *Options) {

@@ -51,8 +51,7 @@ func (c *Controller) connectAdmin() (err error) {
 	if info.ID, info.Authenticated, err = c.admin.connect(o, nvme.AnyController, 0, adminDepth); err != nil {
 		return err
 	}
-	// Linux never authenticates discovery. What a log names must still prove itself.
-	if o.Auth != nil && o.Auth.TwoWay() && !info.Authenticated && !c.isDiscovery() {
+	if o.Auth != nil && o.Auth.TwoWay() && !info.Authenticated {
 		return fmt.Errorf("%w: a controller secret is set, but the target does not authenticate", ErrAuthentication)
 	}
 	return nil

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/tcp"
 )
@@ -158,6 +160,9 @@ func (d *directory) rebuild() {
 			switch {
 			case entry.subNQN == "":
 				unreached = d.follow(entry.endpoint, unreached)
+			case (i > 0 || !d.services[0].settings.provesTarget()) && d.evadesKeys(entry):
+				d.services[i].link.log.Warn("ignoring a discovered path that the subsystem's keys do not cover",
+					zap.String("listed", entry.subNQN), zap.String("address", entry.endpoint.Address))
 			case len(known) < maxPaths && !slices.Contains(known, entry.endpoint):
 				d.listings[entry.subNQN] = append(known, entry.endpoint)
 			}
@@ -171,6 +176,15 @@ func (d *directory) rebuild() {
 			v.choosePaths()
 		}
 	}
+}
+
+// evadesKeys reports whether a subsystem that must prove itself at the discovery
+// endpoint's address need not at the listed one. Settings may go by address, and anyone may have written the log.
+func (d *directory) evadesKeys(entry listing) bool {
+	asked := d.services[0].key
+	here := d.settings(Target{asked.hostNQN, entry.subNQN, asked.endpoint.Address})
+	there := d.settings(Target{asked.hostNQN, entry.subNQN, entry.endpoint.Address})
+	return here.provesTarget() && !there.provesTarget()
 }
 
 // follow adds the service at endpoint, from among running if it is there, and returns the rest of running.

@@ -1,10 +1,12 @@
 package remote
 
 import (
+	"errors"
 	"slices"
 	"testing"
 	"time"
 
+	"github.com/npid-project/npid/internal/nvmekey"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -125,4 +127,22 @@ func TestListings(t *testing.T) {
 			t.Errorf("%s from %s gave %v", test.listed, test.asked, got)
 		}
 	}
+}
+
+func TestUnprovenDiscoveryCannotLeadAwayFromTheKeys(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		discovery, referred, impostor := w.newPort(), w.newPort(), w.newPort()
+		discovery.list(logEntry(subNQN, impostor.address), logEntry(nvme.DiscoveryNQN, referred.address))
+		referred.list(logEntry(subNQN, impostor.address))
+		spec := discoverySpec(discovery)
+		spec.Settings = func(target Target) (settings Settings) {
+			if target.SubNQN == subNQN && target.Address == discovery.address {
+				settings.TLS = new(nvmekey.TLS)
+			}
+			return settings
+		}
+		if _, err := w.tryAttach(spec); !errors.Is(err, ErrNotFound) || len(impostor.dials) > 0 {
+			t.Errorf("Attach returned %v, after %d dials to the impostor", err, len(impostor.dials))
+		}
+	})
 }

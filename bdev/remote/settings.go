@@ -39,8 +39,10 @@ type Settings struct {
 	TLS            *nvmekey.TLS
 }
 
-// fenceTime is how long a controller that hears no more from us may go on
-// writing. Its keep-alive timer
+// provesTarget reports whether a connection fails unless the target shows that it has a key.
+func (s *Settings) provesTarget() bool { return s.TLS != nil || s.Auth != nil && s.Auth.TwoWay() }
+
+// fenceTime is how long a controller that hears no more from us may go on writing. Its keep-alive timer
 // may have just been restarted, and a traffic-based one runs a period longer.
 func (s *Settings) fenceTime(info *tcp.Info) time.Duration {
 	if s.FenceTime > 0 {
