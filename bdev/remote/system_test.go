@@ -134,6 +134,20 @@ func (c *cabled) awaitBoth() {
 	eventually(c.t, "both paths", func() bool { return len(*c.routes.Load()) == 2 })
 }
 
+func (c *cabled) resolving() bool {
+	neighbours, err := exec.Command("ip", "neighbour", "show", "nud", "incomplete").Output()
+	must(c.t, err)
+	return len(neighbours) > 0
+}
+
+// awaitARP outlasts the three probes that the last packets of a broken connection set off.
+func (c *cabled) awaitARP() {
+	eventually(c.t, "address resolution to give up", func() bool {
+		time.Sleep(200 * time.Millisecond)
+		return !c.resolving()
+	})
+}
+
 // failOver breaks the path in use, waits for reads to go on without it, and mends it.
 // It returns the longest that a read waited, how long the mended path took to return, and its error.
 func (c *cabled) failOver(breakPath, mendPath string) (stall, rejoin time.Duration, err error) {
@@ -148,6 +162,7 @@ func (c *cabled) failOver(breakPath, mendPath string) (stall, rejoin time.Durati
 	err = c.Status().Paths[inUse].Err
 	eventually(c.t, "more reads", func() bool { return c.reads.Load() > reads+10 })
 	stall = time.Duration(c.longest.Load())
+	c.awaitARP()
 	c.targetIP(mendPath, inUse)
 	mended := time.Now()
 	c.awaitBoth()
@@ -176,11 +191,10 @@ func TestDeadLinkIsNotDialled(t *testing.T) {
 	c := newCabled(t, patient)
 	c.targetIP(pullCable, 0)
 	eventually(t, "the path to fail", func() bool { return c.Status().State == Degraded })
-	for range 20 {
-		time.Sleep(firstBackOff / 2)
-		neighbours, err := exec.Command("ip", "neighbour", "show", "dev", "data0").Output()
-		if must(t, err); strings.Contains(string(neighbours), "INCOMPLETE") {
-			t.Fatalf("the kernel is looking for %s", neighbours)
+	c.awaitARP()
+	for end := time.Now().Add(longestBackOff + time.Second); time.Now().Before(end); time.Sleep(100 * time.Millisecond) {
+		if c.resolving() {
+			t.Fatal("the kernel is looking for the target again")
 		}
 	}
 	c.targetIP(plugCable, 0)
