@@ -17,8 +17,10 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/npid-project/npid/internal/nvmekey"
 )
@@ -164,10 +166,13 @@ func (x *exchange) checkController(own nonce, response []byte) error {
 func (x *exchange) expect(want kind) ([]byte, error) {
 	m := make([]byte, receiveBytes)
 	if err := x.receive(m); err != nil {
-		if want == success1Kind { // Linux may hang up before its refusal is sent
-			return nil, fmt.Errorf("no verdict on DH-HMAC-CHAP (%s): %w", x.secretAdvice(), err)
+		switch {
+		case want != success1Kind:
+			return nil, fmt.Errorf("receive the DH-HMAC-CHAP challenge: %w", err)
+		case errors.Is(err, io.EOF), errors.Is(err, syscall.ECONNRESET): // Linux may hang up before its refusal is sent.
+			return nil, fmt.Errorf("%w: the target hung up on our answer (%w); %s", ErrFailed, err, x.secretAdvice())
 		}
-		return nil, fmt.Errorf("receive the DH-HMAC-CHAP challenge: %w", err)
+		return nil, fmt.Errorf("no verdict on DH-HMAC-CHAP (%s): %w", x.secretAdvice(), err)
 	}
 	switch got := kindOf(m); {
 	case got == failure1Kind && want == success1Kind && reason(m[7]) == authenticationFailed:

@@ -219,6 +219,20 @@ func TestTransportErrorsAreNotRefusals(t *testing.T) {
 	}
 }
 
+func TestHangingUpOnTheAnswerIsARefusal(t *testing.T) {
+	target := newTarget(nvmekey.SHA256, Null)
+	err := Authenticate(oneWay, hostNQN, subNQN, target.take, func(buf []byte) error {
+		if kindOf(target.next) != challengeKind {
+			return io.EOF
+		}
+		copy(buf, target.next)
+		return nil
+	})
+	if !errors.Is(err, ErrFailed) || !strings.Contains(err.Error(), "secret") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestConfig(t *testing.T) {
 	for _, want := range allGroups {
 		var got Group

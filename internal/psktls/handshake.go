@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"syscall"
 
 	"golang.org/x/crypto/cryptobyte"
 
@@ -46,8 +47,9 @@ func shakeHands(conn io.ReadWriter, psk *nvmekey.PSK, binderLabel string) (*Stre
 		return h.stream, nil
 	case errors.As(err, &fault):
 		_ = h.send(alertContent, []byte{2, byte(fault.answer)}) // a courtesy; err is what matters
-	case errors.Is(err, io.EOF):
-		return nil, fmt.Errorf("the target hung up in the TLS handshake (is TLS on at that port? if so, %s): %w", refusalAdvice, err)
+	case errors.Is(err, io.EOF), errors.Is(err, syscall.ECONNRESET): // Linux gives no reason.
+		return nil, fmt.Errorf("%w for identity %q, or has no TLS at that port: it hung up in the TLS handshake (%w); %s",
+			ErrRefused, psk.Identity, err, refusalAdvice)
 	}
 	// Servers differ in which alert they send for an unknown identity or a wrong key.
 	if errors.As(err, new(alert)) || errors.Is(err, errDeclined) {

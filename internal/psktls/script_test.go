@@ -6,7 +6,9 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
+	"testing/iotest"
 
 	"github.com/npid-project/npid/internal/nvmekey"
 )
@@ -115,9 +117,19 @@ func TestBadHellos(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
-		if refusal := strings.Contains(want, "pre-shared") || strings.Contains(want, "PSK"); errors.Is(err, ErrRefused) != refusal {
+		if refusal := strings.Contains(want, "pre-shared") || strings.Contains(want, "PSK") || want == "hung up"; errors.Is(err, ErrRefused) != refusal {
 			t.Errorf("%q: a refusal is %t", want, !refusal)
 		}
+	}
+}
+
+func TestResetInTheHandshakeNamesTheKey(t *testing.T) {
+	resetting := struct {
+		io.Reader
+		io.Writer
+	}{iotest.ErrReader(syscall.ECONNRESET), io.Discard}
+	if _, err := shakeHands(resetting, psk256, externalBinder); !errors.Is(err, ErrRefused) {
+		t.Errorf("got %v", err)
 	}
 }
 
