@@ -178,7 +178,12 @@ func (a *agent) attachment(p *smapb.VolumeParameters) (*attachment, error) {
 	if err := cmp.Or(idErr, connectionErr, encryptionErr); err != nil {
 		return nil, err
 	}
-	return a.model.newAttachment(&npidv1.VolumeSpec{Id: id.String(), Connection: connection, Encryption: encryption})
+	wanted, err := a.model.newAttachment(&npidv1.VolumeSpec{Id: id.String(), Connection: connection, Encryption: encryption})
+	if err != nil {
+		return nil, err
+	}
+	wanted.viaSMA = true
+	return wanted, nil
 }
 
 func connectionOf(p *nvmfpb.VolumeConnectionParameters) (*npidv1.Connection, error) {

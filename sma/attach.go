@@ -111,14 +111,14 @@ func (m *Model) connect(ctx context.Context, wanted *attachment) (*volume, error
 	defer cancel()
 	opened, err := m.parts.Fabric.Attach(limited, m.remoteSpec(v, wanted.connection))
 	if err != nil {
-		return nil, status.Errorf(attachCode(ctx, err), "attach volume %s: %v", wanted.id, err)
+		return nil, status.Errorf(attachCode(ctx, err, wanted.viaSMA), "attach volume %s: %v", wanted.id, err)
 	}
 	v.record.Remote = opened.Identity()
 	v.backing, err = m.stack(v, opened, wanted.key)
 	return v, err
 }
 
-func attachCode(ctx context.Context, err error) codes.Code {
+func attachCode(ctx context.Context, err error, viaSMA bool) codes.Code {
 	switch {
 	case ctx.Err() != nil:
 		return status.FromContextError(ctx.Err()).Code()
@@ -130,8 +130,10 @@ func attachCode(ctx context.Context, err error) codes.Code {
 		return codes.NotFound
 	case errors.Is(err, remote.ErrUnsupported):
 		return codes.FailedPrecondition
+	case errors.Is(err, remote.ErrUnreachable) && !viaSMA:
+		return codes.Unavailable
 	}
-	return codes.Internal // SMA's clients expect this of a target that does not answer.
+	return codes.Internal
 }
 
 // seal leaves the data key out, unless the volume is to keep it.
@@ -170,13 +172,13 @@ func (m *Model) repeatAttach(v *volume, deviceName string, wanted *attachment) e
 	if err := v.checkKey(wanted.key); err != nil {
 		return err
 	}
-	if wanted.exact && !proto.Equal(have, want) {
+	if !wanted.viaSMA && !proto.Equal(have, want) {
 		return status.Errorf(codes.AlreadyExists, "volume %s is attached with other settings; detach it to change them", v.id)
 	}
 	if v.backing == nil {
 		return m.unlockWith(v, wanted.secrets)
 	}
-	if stored, _ := m.parts.Store.Unseal(have.Id, v.record.Sealed); wanted.exact && accessSecrets(stored) != accessSecrets(wanted.secrets) {
+	if stored, _ := m.parts.Store.Unseal(have.Id, v.record.Sealed); !wanted.viaSMA && accessSecrets(stored) != accessSecrets(wanted.secrets) {
 		return status.Errorf(codes.AlreadyExists, "volume %s is attached with other secrets for its target; detach it to change them", v.id)
 	}
 	return nil

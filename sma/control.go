@@ -87,7 +87,6 @@ func (c *control) attachment(spec *npidv1.VolumeSpec) (*attachment, error) {
 	if connection := wanted.spec.Connection; len(connection.Discovery)+len(connection.Paths) == 0 {
 		return nil, invalid(connectionField, "needs discovery or paths")
 	}
-	wanted.exact = true
 	return wanted, nil
 }
 

@@ -265,3 +265,12 @@ func TestRefusedHostIsPermissionDenied(t *testing.T) {
 	volume.Connection = &npidv1.Connection{Paths: []string{r.Target.Address()}, Subnqn: r.Target.NQN()}
 	want(t, r.attachSpec(r.Create(function(0), nil).Name, volume), codes.PermissionDenied, r.Target.Address())
 }
+
+func TestAttachSaysWhyATargetCannotBeUsed(t *testing.T) {
+	r := start(t, 1)
+	device, volume := r.Create(function(0), nil), r.Volume(0)
+	volume.Connection.Authentication = &npidv1.Authentication{HostSecret: daemontest.HostSecret, ControllerSecret: daemontest.ControllerSecret}
+	want(t, r.attachSpec(device.Name, volume), codes.PermissionDenied, "")
+	volume.Connection = &npidv1.Connection{Discovery: []string{hangingUp(t)}}
+	want(t, r.attachSpec(device.Name, volume), codes.Unavailable, "unreachable")
+}

@@ -54,8 +54,9 @@ type attachment struct {
 	spec    *npidv1.VolumeSpec // with the defaults, and without the secrets
 	secrets store.Secrets
 	credentials
-	// exact refuses a repeat that differs in any way. SMA ignores all but the encryption.
-	exact bool
+	// viaSMA keeps to what SMA's clients expect: a repeat may differ in all but
+	// the encryption, and a target that does not answer is INTERNAL.
+	viaSMA bool
 }
 
 // credentials are a volume's secrets, ready for use.
@@ -67,7 +68,7 @@ type credentials struct {
 func parseID(field, text string) (uuid.UUID, error) {
 	id, err := uuid.Parse(strings.TrimSpace(text))
 	if err != nil || id == uuid.Nil {
-		return id, invalid(field, "want a UUID that is not all zeroes")
+		return id, invalid(field, "want a UUID such as 6f1c0a52-3b7e-4d19-9a44-0c5e8d2b7f31, and not all zeroes")
 	}
 	return id, nil
 }

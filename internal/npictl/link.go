@@ -179,7 +179,7 @@ func nextStep(method string, code codes.Code) string {
 	)
 	steps := map[failure]string{
 		{attach, codes.NotFound}:                 "`npictl status` shows the devices, and the host NQN that the target must allow.",
-		{attach, codes.Internal}:                 "Check that the target is running and that the daemon can reach it. The daemon's log has more.",
+		{attach, codes.Unavailable}:              "Check that the target is running and that the daemon can reach it, then repeat the command.",
 		{attach, codes.AlreadyExists}:            "`npictl volume show` tells how it is attached.",
 		{create, codes.AlreadyExists}:            "`npictl device show` tells how it is set up.",
 		{deleteDevice, codes.FailedPrecondition}: "`npictl device show` lists them, and `npictl volume detach` takes one off.",
