@@ -22,7 +22,7 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-var layouts = []crypto.Layout{crypto.Plain64, crypto.JoinNegLBA, crypto.Incr512Full, crypto.Incr512Upper, crypto.SPDKSoftware}
+var layouts = []crypto.Layout{crypto.Plain64, crypto.JoinNegLBA, crypto.Incr512FullLBA, crypto.Incr512UpperLBA, crypto.SPDKSoftware}
 
 // counting returns the bytes first, first+1 and so on.
 func counting(first byte, size int) []byte {
@@ -160,7 +160,7 @@ func encryptBlock(layout crypto.Layout, lba uint64, plain []byte) (out []byte) {
 	}
 	sector := lba * uint64(len(plain)/512)
 	for unit := range slices.Chunk(plain, 512) {
-		if layout == crypto.Incr512Full {
+		if layout == crypto.Incr512FullLBA {
 			out = append(out, encryptUnit(unit, sector, 0)...)
 		} else {
 			out = append(out, encryptUnit(unit, 0, sector)...)

@@ -20,15 +20,15 @@ const (
 	Plain64 Layout = iota
 	// JoinNegLBA is Plain64 with the LBA's complement, less its top bit, in bytes 8-15.
 	JoinNegLBA
-	// Incr512Full enciphers each 512 bytes alone, with their sector number from byte 0 on.
-	Incr512Full
-	// Incr512Upper enciphers each 512 bytes alone, with their sector number in bytes 8-15.
-	Incr512Upper
+	// Incr512FullLBA enciphers each 512 bytes alone, with their sector number from byte 0 on.
+	Incr512FullLBA
+	// Incr512UpperLBA enciphers each 512 bytes alone, with their sector number in bytes 8-15.
+	Incr512UpperLBA
 	// SPDKSoftware has the LBA in bytes 8-15, as SPDK's software engine does.
 	SPDKSoftware
 )
 
-var layoutNames = []string{"plain64", "join-neg-lba", "incr-512-full", "incr-512-upper", "spdk-software"}
+var layoutNames = []string{"plain64", "join-neg-lba", "incr-512-full-lba", "incr-512-upper-lba", "spdk-software"}
 
 func (l Layout) valid() bool { return int(l) < len(layoutNames) }
 
@@ -62,9 +62,9 @@ func (l Layout) tweaks(lba uint64, blockBytes int) (unitBytes int, first, step x
 	switch l {
 	case JoinNegLBA:
 		return blockBytes, xts.Tweak{Low: lba, High: ^lba & math.MaxInt64}, xts.Tweak{Low: 1, High: math.MaxUint64}
-	case Incr512Full:
+	case Incr512FullLBA:
 		return sectorBytes, xts.Tweak{Low: lba * uint64(blockBytes/sectorBytes)}, xts.Tweak{Low: 1}
-	case Incr512Upper:
+	case Incr512UpperLBA:
 		return sectorBytes, xts.Tweak{High: lba * uint64(blockBytes/sectorBytes)}, xts.Tweak{High: 1}
 	case SPDKSoftware:
 		return blockBytes, xts.Tweak{High: lba}, xts.Tweak{High: 1}

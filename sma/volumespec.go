@@ -33,8 +33,8 @@ var (
 	layouts = map[npidv1.TweakLayout]crypto.Layout{
 		npidv1.TweakLayout_TWEAK_LAYOUT_PLAIN64:            crypto.Plain64,
 		npidv1.TweakLayout_TWEAK_LAYOUT_JOIN_NEG_LBA:       crypto.JoinNegLBA,
-		npidv1.TweakLayout_TWEAK_LAYOUT_INCR_512_FULL_LBA:  crypto.Incr512Full,
-		npidv1.TweakLayout_TWEAK_LAYOUT_INCR_512_UPPER_LBA: crypto.Incr512Upper,
+		npidv1.TweakLayout_TWEAK_LAYOUT_INCR_512_FULL_LBA:  crypto.Incr512FullLBA,
+		npidv1.TweakLayout_TWEAK_LAYOUT_INCR_512_UPPER_LBA: crypto.Incr512UpperLBA,
 		npidv1.TweakLayout_TWEAK_LAYOUT_SPDK_SOFTWARE:      crypto.SPDKSoftware,
 	}
 	policies = map[npidv1.MultipathPolicy]remote.Policy{
