@@ -33,7 +33,7 @@ func Run(ctx context.Context, c *config.Config, log *zap.Logger) error {
 		d.feedWatchdog(ctx, limit/4)
 	}
 	<-ctx.Done()
-	log.Info("stopping", zap.Bool("hosts_stay_attached", descriptors != fdstore.None))
+	log.Info("stopping", zap.Bool("hosts_left_with_keeper", descriptors != fdstore.None))
 	return d.Close()
 }
 
