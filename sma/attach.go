@@ -69,7 +69,11 @@ func (m *Model) attachWith(ctx context.Context, deviceName string, wanted *attac
 	}
 	v, err := m.connect(ctx, wanted)
 	if err == nil {
-		if err = install(v); err != nil {
+		if err = m.holdKey(v, wanted.secrets); err == nil {
+			err = install(v)
+		}
+		if err != nil {
+			m.dropKey(v)
 			_ = v.backing.data.Close(m.ctx) // No host has written, so there is nothing to wait for.
 		}
 	}
@@ -237,6 +241,9 @@ func (m *Model) unlockWith(v *volume, given store.Secrets) error {
 			return err
 		}
 		m.publish(func() { v.record = record })
+	}
+	if err := m.holdKey(v, secrets); err != nil {
+		return err
 	}
 	return m.reopen(v, opening)
 }

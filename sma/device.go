@@ -32,7 +32,6 @@ type device struct {
 
 	record  store.Device
 	volumes map[uint32]*volume // by namespace id
-	vacated map[uint32]vacancy
 
 	frontMu  sync.RWMutex // keeps a status query away from a frontend that is closing
 	front    frontend     // nil if it could not start, or has stopped
@@ -46,7 +45,7 @@ func newDevice(record store.Device) (*device, error) {
 	}
 	return &device{
 		name: record.Name, order: uint(functionNumber(record.Name)), subsystem: subsystem, limiter: newLimiter(record.Limits),
-		record: record, volumes: map[uint32]*volume{}, vacated: map[uint32]vacancy{},
+		record: record, volumes: map[uint32]*volume{},
 	}, nil
 }
 
@@ -185,7 +184,7 @@ func (m *Model) deleteDevice(ctx context.Context, name string) error {
 		return nil
 	}
 	if volumes := m.volumesOf(d); len(volumes) > 0 {
-		return status.Errorf(codes.FailedPrecondition, "device %s still has %d volumes, such as %s; detach them first", name, len(volumes), volumes[0].id)
+		return status.Errorf(codes.FailedPrecondition, "device %s still has volume %s; detach its volumes first", name, volumes[0].id)
 	}
 	if err := m.unplug(ctx, d.record); err != nil {
 		return err
@@ -207,12 +206,6 @@ func (m *Model) dismantle(d *device) {
 	m.removeFolder(d.name)
 }
 
-// vacancy remembers who left a namespace id while a host was there.
-type vacancy struct {
-	id uuid.UUID
-	at time.Time
-}
-
 // vacancyTime is long enough for a host to notice that a namespace has gone.
 // Before then, it would send one volume's writes to the next holder of the id.
 const vacancyTime = time.Minute
@@ -221,11 +214,12 @@ const vacancyTime = time.Minute
 func (m *Model) freeNSID(d *device, id uuid.UUID) (uint32, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	vacated := d.record.Vacated
 	var recent []uint32
 	for nsid := uint32(1); nsid <= nvmf.MaxNamespaces; nsid++ {
-		switch last := d.vacated[nsid]; {
+		switch last := vacated[nsid]; {
 		case d.volumes[nsid] != nil:
-		case last.id == id || time.Since(last.at) > vacancyTime:
+		case last.ID == id || time.Since(last.At) > vacancyTime:
 			return nsid, nil
 		default:
 			recent = append(recent, nsid)
@@ -234,7 +228,7 @@ func (m *Model) freeNSID(d *device, id uuid.UUID) (uint32, error) {
 	if recent == nil {
 		return 0, status.Errorf(codes.ResourceExhausted, "device %s has its limit of %d volumes", d.name, nvmf.MaxNamespaces)
 	}
-	return slices.MinFunc(recent, func(a, b uint32) int { return d.vacated[a].at.Compare(d.vacated[b].at) }), nil
+	return slices.MinFunc(recent, func(a, b uint32) int { return vacated[a].At.Compare(vacated[b].At) }), nil
 }
 
 const (

@@ -50,7 +50,7 @@ func (m *Model) serveFunction(d *device, spec *npidv1.PcieSpec) (front frontend,
 	function, err := npi.NewFunction(npi.Config{
 		Name: d.name, Subsystem: d.subsystem, MaxQueues: int(spec.MaxQueues),
 		Pollers: pollers, Home: pollers[int(spec.PhysicalId+spec.VirtualId)%len(pollers)],
-		Store: m.parts.Descriptors, Log: m.log.With(zap.String("device", d.name)),
+		Store: m.parts.Descriptors, Log: m.log,
 	})
 	if err != nil {
 		return nil, err

@@ -50,6 +50,8 @@ func Open(parts Parts, state *store.State) (*Model, error) {
 	starting.SetLimit(startingDevices)
 	for _, d := range m.allDevices() {
 		starting.Go(func() error {
+			unlock, _ := m.lock(m.ctx, d.name) // A detach must not end before it can tell whether the device has a host.
+			defer unlock()
 			for _, v := range m.volumesOf(d) {
 				m.restoreVolume(v, adopted[d.name])
 			}
@@ -126,7 +128,7 @@ func (m *Model) restoreVolume(v *volume, adopted bool) {
 	unlock, _ := m.lock(m.ctx, v.id) // Nobody can close the model yet.
 	defer unlock()
 	secrets, err := m.parts.Store.Unseal(v.record.Spec.Id, v.record.Sealed)
-	if err == nil && v.record.Spec.Encryption != nil && secrets.Key == "" {
+	if err == nil && v.record.Spec.Encryption != nil && secrets.Key == "" && (v.record.Detaching || !m.inheritKey(v, &secrets)) {
 		err = errNoKey
 	}
 	// An adopted function knows which writes were in flight, and fences only those.

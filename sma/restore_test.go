@@ -174,9 +174,9 @@ func (c swallowerChannel) Submit(*bdev.Request) {
 	}
 }
 
-// stuckWrite leaves a write with the target, under a fence time that no test outlasts.
-func stuckWrite(t *testing.T) (rig, *npidv1.Device) {
-	r := newRig(t, 1)
+// stickWrite starts the daemon and leaves a write with the target, under a fence time that no test outlasts.
+func (r rig) stickWrite() *npidv1.Device {
+	t := r.t
 	r.Config.Fabric.Defaults.FenceTime = time.Hour
 	memory, err := bdev.NewMemory(4096, 16)
 	must(t, err)
@@ -192,11 +192,12 @@ func stuckWrite(t *testing.T) (rig, *npidv1.Device) {
 	if disk.WriteAt(ctx, make([]byte, 4096), 0) == nil {
 		t.Fatal("the write completed")
 	}
-	return r, device
+	return device
 }
 
 func TestDetachWaitsOutAWriteEvenAcrossARestart(t *testing.T) {
-	r, device := stuckWrite(t)
+	r := newRig(t, 1)
+	device := r.stickWrite()
 	briefly := func() context.Context {
 		ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
 		t.Cleanup(cancel)
@@ -220,7 +221,8 @@ func TestDetachWaitsOutAWriteEvenAcrossARestart(t *testing.T) {
 }
 
 func TestVolumeIsRestoredHeldAfterAWriteWasGivenUp(t *testing.T) {
-	r, _ := stuckWrite(t)
+	r := newRig(t, 1)
+	r.stickWrite()
 	for range 2 {
 		if r.Restart(); r.volume(0).Fences == 0 {
 			t.Error("the volume is not held")

@@ -3,6 +3,7 @@ package sma
 import (
 	"context"
 	"errors"
+	"maps"
 	"path/filepath"
 	"reflect"
 	"time"
@@ -143,16 +144,11 @@ func (m *Model) withdraw(ctx context.Context, id uuid.UUID, deviceName string) (
 	if err := m.commit(store.PutVolume(record)); err != nil {
 		return nil, err
 	}
+	m.dropKey(v)
 	if v.backing != nil {
 		_ = v.device.subsystem.RemoveNamespace(v.nsid) // It is there, since show put it there.
 	}
-	host, _ := v.device.status()
-	m.publish(func() {
-		v.record, v.problem = record, nil
-		if host.Attached {
-			v.device.vacated[v.nsid] = vacancy{id, time.Now()}
-		}
-	})
+	m.publish(func() { v.record, v.problem = record, nil })
 	m.busy.Go(func() { m.finishDetach(v) })
 	return v, nil
 }
@@ -167,22 +163,39 @@ func (m *Model) finishDetach(v *volume) {
 	v.marker.unset(written)
 	v.marker.unset(fenced)
 	v.marker.freeze()
-	for {
-		err := m.parts.Store.Commit(store.DeleteVolume(v.id.String()))
-		if err == nil {
-			break
-		}
-		m.publish(func() { v.problem = err })
+	for err := m.forget(v); err != nil; err = m.forget(v) {
+		m.publish(func() { v.problem = errors.New(status.Convert(err).Message()) })
 		if !m.sleep(storeRetry) {
 			return
 		}
 	}
-	m.publish(func() {
-		delete(m.volumes, v.id)
-		delete(v.device.volumes, v.nsid)
-	})
 	m.volumeQuota.give()
 	close(v.gone)
+}
+
+// forget frees a volume's namespace id, and notes who had it if a host may still think so.
+func (m *Model) forget(v *volume) error {
+	d := v.device
+	unlock, err := m.lock(m.ctx, d.name)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	record := d.record
+	if host, _ := d.status(); host.Attached {
+		record.Vacated = map[uint32]store.Vacancy{}
+		maps.Copy(record.Vacated, d.record.Vacated)
+		record.Vacated[v.nsid] = store.Vacancy{ID: v.id, At: time.Now()}
+	}
+	if err := m.commit(store.DeleteVolume(v.id.String()), store.PutDevice(record)); err != nil {
+		return err
+	}
+	m.publish(func() {
+		d.record = record
+		delete(m.volumes, v.id)
+		delete(d.volumes, v.nsid)
+	})
+	return nil
 }
 
 // sleep returns false if the model closes first.

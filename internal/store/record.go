@@ -2,7 +2,9 @@ package store
 
 import (
 	"encoding/json"
+	"time"
 
+	"github.com/google/uuid"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
@@ -17,6 +19,15 @@ type Device struct {
 	NQN    string             `json:"nqn"`
 	Serial string             `json:"serial"`
 	Limits Limits             `json:"limits,omitzero"`
+
+	// Vacated is by namespace id.
+	Vacated map[uint32]Vacancy `json:"vacated,omitempty"`
+}
+
+// Vacancy is the last volume to leave a namespace id while a host was there.
+type Vacancy struct {
+	ID uuid.UUID `json:"id"`
+	At time.Time `json:"at"`
 }
 
 // Volume is what is kept of a volume.

@@ -148,7 +148,7 @@ const (
 	KeyStorage_KEY_STORAGE_UNSPECIFIED KeyStorage = 0
 	// Stored, wrapped under the master key.
 	KeyStorage_KEY_STORAGE_WRAPPED KeyStorage = 1
-	// Not stored: after a restart the volume is locked until UnlockVolume.
+	// Kept only in memory: after a stop or a reboot the volume is locked until UnlockVolume.
 	KeyStorage_KEY_STORAGE_NONE KeyStorage = 2
 )
 

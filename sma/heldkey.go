@@ -1,0 +1,65 @@
+package sma
+
+import (
+	"encoding/json"
+	"io"
+	"math"
+	"os"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/npid-project/npid/internal/fdstore"
+	"github.com/npid-project/npid/internal/store"
+	npidv1 "github.com/npid-project/npid/proto/npid/v1"
+)
+
+// A data key that may not go on a disk is left with the keeper of descriptors,
+// in a sealed file in memory. So it lasts as long as the hosts' attachments do.
+
+func (v *volume) heldKeyName() string { return "key." + v.id.String() }
+
+// holdKey does nothing for a volume whose key is stored.
+func (m *Model) holdKey(v *volume, secrets store.Secrets) error {
+	if v.record.Spec.Encryption.GetKeyStorage() != npidv1.KeyStorage_KEY_STORAGE_NONE || m.parts.Descriptors == fdstore.None {
+		return nil
+	}
+	text, _ := json.Marshal(store.Secrets{Key: secrets.Key, Key2: secrets.Key2}) // Strings always marshal.
+	defer clear(text)
+	if err := putSealed(m.parts.Descriptors, v.heldKeyName(), text); err != nil {
+		return status.Errorf(codes.ResourceExhausted, "keep the key of volume %s for a restart: %v", v.id, err)
+	}
+	return nil
+}
+
+func putSealed(descriptors fdstore.Store, name string, content []byte) error {
+	fd, err := unix.MemfdCreate("npid-key", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return err
+	}
+	file := os.NewFile(uintptr(fd), name)
+	defer file.Close()
+	if _, err := file.Write(content); err != nil {
+		return err
+	}
+	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_WRITE|unix.F_SEAL_GROW|unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL); err != nil {
+		return err
+	}
+	return descriptors.Put(name, fd)
+}
+
+// inheritKey adds the key that a predecessor held to secrets, and reports whether there was one.
+func (m *Model) inheritKey(v *volume, secrets *store.Secrets) bool {
+	fd, ok := m.parts.Descriptors.Take(v.heldKeyName())
+	if !ok {
+		return false
+	}
+	file := os.NewFile(uintptr(fd), v.heldKeyName())
+	defer file.Close()
+	text, err := io.ReadAll(io.NewSectionReader(file, 0, math.MaxInt64)) // Every process shares the file's own offset.
+	defer clear(text)
+	return err == nil && json.Unmarshal(text, secrets) == nil
+}
+
+func (m *Model) dropKey(v *volume) { m.parts.Descriptors.Remove(v.heldKeyName()) }
