@@ -51,8 +51,6 @@ type Result struct {
 	Outcome Outcome
 	// Status is the target's, if it Answered. It is Success only if all data was moved as well.
 	Status nvme.Status
-	// Value is dwords 0 and 1 of the completion.
-	Value uint64
 	// DataErr is why the command's own sequence failed, if it did. Sending it again will not help.
 	DataErr error
 }

@@ -27,7 +27,7 @@ type Controller struct {
 	info      Info
 	admin     *link
 	pageShift uint          // of the smallest page, over 4 KiB
-	places    chan struct{} // holds a token for each command of Admin in flight
+	places    chan struct{} // holds a token for each command of execute in flight
 	events    chan nvme.AsyncEvent
 
 	shuttingDown atomic.Bool
@@ -96,16 +96,8 @@ func (c *Controller) Shutdown(ctx context.Context) error {
 	return c.awaitStatus(ctx, "shutting down", c.options.AdminTimeout, nvme.CSTSShutdownMask, nvme.CSTSShutdownComplete)
 }
 
-// Admin executes an admin command and returns dwords 0 and 1 of its completion.
-// The opcode says which way data goes; at most 8 KiB can go to the target.
-// A command that outlasts Options.AdminTimeout ends the association.
-func (c *Controller) Admin(ctx context.Context, command nvme.Command, data []byte) (uint64, error) {
-	if directionOf(&command) == toController && len(data) > adminInCapsuleBytes {
-		return 0, fmt.Errorf("%d bytes do not fit an admin capsule", len(data))
-	}
-	return c.execute(ctx, fmt.Sprintf("admin command %#02x", command.Opcode), command, data)
-}
-
+// execute runs an admin command and returns dwords 0 and 1 of its completion.
+// One that outlasts Options.AdminTimeout ends the association.
 func (c *Controller) execute(ctx context.Context, name string, command nvme.Command, data []byte) (uint64, error) {
 	select {
 	case c.places <- struct{}{}:

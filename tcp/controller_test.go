@@ -247,7 +247,7 @@ func TestKeepAliveHasItsOwnPlace(t *testing.T) {
 		o.AdminTimeout, o.Notices = time.Hour, nvme.NoticeANAChanged
 		c := target.connect(t, o)
 		for range 100 {
-			go func() { _, _ = c.Admin(t.Context(), nvme.Command{Opcode: vendorOpcode}, nil) }()
+			go func() { _, _ = c.execute(t.Context(), "test", nvme.Command{Opcode: vendorOpcode}, nil) }()
 		}
 		time.Sleep(10*time.Second + 1)
 		entries := int(target.seen(nvme.OpFabrics)[0].CDW11) + 1
@@ -270,7 +270,7 @@ func TestCallerMayLeaveAnAdminCommand(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
 		data := make([]byte, 8)
-		_, err := c.Admin(ctx, nvme.Command{Opcode: vendorOpcode}, data)
+		_, err := c.execute(ctx, "test", nvme.Command{Opcode: vendorOpcode}, data)
 		wantError(t, err, context.DeadlineExceeded)
 		time.Sleep(time.Minute)
 		must(t, c.Err())
@@ -303,7 +303,7 @@ func TestAdminQueueFaults(t *testing.T) {
 					return command.Opcode == vendorOpcode
 				}
 				controller := target.connect(t, target.options())
-				_, err := controller.Admin(t.Context(), nvme.Command{Opcode: vendorOpcode}, make([]byte, 8))
+				_, err := controller.execute(t.Context(), "test", nvme.Command{Opcode: vendorOpcode}, make([]byte, 8))
 				synctest.Wait()
 				if c.term == 0 {
 					wantError(t, err, accel.ErrDigest)

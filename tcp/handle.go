@@ -85,7 +85,7 @@ func (q *Queue) handleResponse(completion nvme.Completion) error {
 	} else if len(s.r2ts) > 0 {
 		q.forgetR2Ts(s)
 	}
-	s.answered, s.status, s.value = true, completion.Status(), completion.Result
+	s.answered, s.status = true, completion.Status()
 	q.settle(s)
 	return nil
 }
@@ -129,7 +129,7 @@ func (q *Queue) handleData(frame pdu.Frame, wire []byte) error {
 		sequence.Reverse()
 		q.runSequence(p)
 	case q.rx.DataDigest && pdu.Digest(data) != frame.DataDigest(wire):
-		q.markDamaged(s)
+		s.damaged = true
 	default:
 		q.storeCut(s, offset, data)
 	}
@@ -174,7 +174,7 @@ func (q *Queue) stored(p *piece, err error) {
 	switch {
 	case err == nil:
 	case errors.Is(err, accel.ErrDigest):
-		q.markDamaged(s)
+		s.damaged = true
 	default:
 		s.dataErr = err
 	}
@@ -183,9 +183,4 @@ func (q *Queue) stored(p *piece, err error) {
 		q.settle(s)
 		q.poller.Defer(&q.job)
 	}
-}
-
-func (q *Queue) markDamaged(s *slot) {
-	s.damaged = true
-	q.stats.DigestErrors++
 }

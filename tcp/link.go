@@ -14,12 +14,8 @@ import (
 	"github.com/npid-project/npid/tcp/pdu"
 )
 
-const (
-	// adminInCapsuleBytes is what every target takes in an admin or Fabrics capsule.
-	adminInCapsuleBytes = 8192
-	// termTimeout is how long a termination request may wait for the socket.
-	termTimeout = 100 * time.Millisecond
-)
+// termTimeout is how long a termination request may wait for the socket.
+const termTimeout = 100 * time.Millisecond
 
 // link is a connection in blocking use: an admin queue, or an I/O queue that is being set up.
 //

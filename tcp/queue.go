@@ -38,7 +38,6 @@ type Queue struct {
 	job       poller.Job
 	timer     *poller.Timer
 	onFailure func(error)
-	stats     QueueStats
 }
 
 // queueConfig is what connecting has settled.
@@ -51,16 +50,6 @@ type queueConfig struct {
 	maxH2CBytes    int
 	timeout        time.Duration
 	ended          func(error) // tells the controller
-}
-
-// QueueStats counts what a queue has done.
-type QueueStats struct {
-	Commands      uint64 // given a place in the queue
-	SentBytes     uint64
-	ReceivedBytes uint64
-	SendCalls     uint64
-	ReceiveCalls  uint64
-	DigestErrors  uint64 // data PDUs that arrived damaged
 }
 
 func newQueue(config queueConfig) *Queue {
@@ -101,9 +90,6 @@ func (q *Queue) Err() error { return q.err }
 
 // Outstanding is the number of commands that await Done.
 func (q *Queue) Outstanding() int { return q.outstanding }
-
-// Stats returns the queue's counters.
-func (q *Queue) Stats() QueueStats { return q.stats }
 
 // Submit has c sent at the end of this turn, or in its order once there is room.
 func (q *Queue) Submit(c *Command) {

@@ -57,13 +57,13 @@ func TestOneSystemCallCarriesABatch(t *testing.T) {
 		reads = append(reads, r.expect(pdu.TypeCommand).command.CID)
 	}
 	r.settle()
-	before := r.queue.Stats()
+	readsBefore := r.socket.reads
 	for _, cid := range reads {
 		r.give(cid, 0, make([]byte, 4096), lastAndSuccess)
 	}
 	r.settle()
-	if after := r.queue.Stats(); after.SendCalls != 1 || after.ReceiveCalls != before.ReceiveCalls+1 || r.queue.Outstanding() != 0 {
-		t.Errorf("%+v, then %+v, with %d outstanding", before, after, r.queue.Outstanding())
+	if s := r.socket; s.writes != 1 || s.reads != readsBefore+1 || r.queue.Outstanding() != 0 {
+		t.Errorf("%d writes and %d reads, with %d outstanding", s.writes, s.reads-readsBefore, r.queue.Outstanding())
 	}
 }
 
@@ -172,9 +172,6 @@ func TestBadDataDigestFailsOnlyThatRead(t *testing.T) {
 				r.respond(cid, nvme.Success)
 				r.wantResult(x, BadDigest, nvme.TransientTransportError)
 				wantBytes(t, "the damaged block", x.memory.Bytes[:4096], make([]byte, 4096))
-				if n := r.queue.Stats().DigestErrors; n != 1 {
-					t.Errorf("counted %d digest errors", n)
-				}
 				r.wantHealthy()
 			})
 		})

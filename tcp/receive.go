@@ -61,14 +61,12 @@ func (q *Queue) readOnce() (filled bool) {
 	}
 	space := in.buffer.bytes[in.end:min(bufferBytes, max(windowBytes, in.start+in.need+lookaheadBytes))]
 	n, err := q.socket.Read(space)
-	q.stats.ReceiveCalls++
 	if err != nil {
 		if !errors.Is(err, unix.EAGAIN) {
 			q.fail(fmt.Errorf("receive: %w", err))
 		}
 		return false
 	}
-	q.stats.ReceivedBytes += uint64(n)
 	in.end += n
 	q.parse()
 	return n == len(space)

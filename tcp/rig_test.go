@@ -83,6 +83,7 @@ type memorySocket struct {
 	readLimit        int
 	readErr          error // once toHost is empty
 	writeErr         error
+	reads, writes    int
 	closed           bool
 	want             poller.Ready
 	ready            func(poller.Ready)
@@ -97,7 +98,7 @@ func (s *memorySocket) Want(want poller.Ready) { s.want = want }
 func (s *memorySocket) Close()                 { s.closed = true }
 
 func (s *memorySocket) Read(buffer []byte) (int, error) {
-	if s.toHost.Len() == 0 {
+	if s.reads++; s.toHost.Len() == 0 {
 		return 0, cmp.Or(s.readErr, error(unix.EAGAIN))
 	}
 	return s.toHost.Read(buffer[:min(len(buffer), s.readLimit)])
@@ -107,7 +108,7 @@ func (s *memorySocket) Writev(buffers [][]byte) (taken int, err error) {
 	if s.closed {
 		panic("write to a closed socket")
 	}
-	if s.writeErr != nil {
+	if s.writes++; s.writeErr != nil {
 		return 0, s.writeErr
 	}
 	for _, buffer := range buffers {

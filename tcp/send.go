@@ -106,8 +106,6 @@ func (q *Queue) write() {
 		var err error
 		taken, err = q.socket.Writev(vectors)
 		clear(vectors)
-		q.stats.SendCalls++
-		q.stats.SentBytes += uint64(taken)
 		if err != nil && !errors.Is(err, unix.EAGAIN) {
 			q.out.markSent(taken)
 			q.fail(fmt.Errorf("send: %w", err))

@@ -30,7 +30,6 @@ type slotUse struct {
 	spilled *[maxTransferBytes]byte // a write's data from staged on, if it left the host early
 	carry   *block                  // the start of a read's block that a PDU cut
 
-	value   uint64
 	dataErr error
 	status  nvme.Status
 
@@ -53,7 +52,6 @@ func (q *Queue) takeSlot(c *Command) *slot {
 		s.size, s.direction = c.Size, directionOf(&c.NVMe)
 		s.blockMask = max(c.Data.Cipher().BlockBytes-1, 0)
 	}
-	q.stats.Commands++
 	return s
 }
 
@@ -91,7 +89,7 @@ func (q *Queue) settle(s *slot) {
 
 // result describes the command as it stands.
 func (s *slot) result() Result {
-	r := Result{Status: s.status, Value: s.value, DataErr: s.dataErr}
+	r := Result{Status: s.status, DataErr: s.dataErr}
 	reading := s.direction == fromController
 	switch {
 	case !s.sent:
