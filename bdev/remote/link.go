@@ -195,7 +195,9 @@ func (l *link) connect(ctx context.Context, queues int, notices uint32) (*tcp.Co
 		return controller, err
 	}
 	l.connectedAt = time.Now()
-	l.log.Info("connected", zap.Uint16("controller", controller.Info().ID))
+	info := controller.Info()
+	l.log.Info("connected", zap.Uint16("controller", info.ID), zap.Bool("tls", info.TLS), zap.Bool("authenticated", info.Authenticated),
+		zap.Bool("header_digest", info.HeaderDigest), zap.Bool("data_digest", info.DataDigest), zap.Duration("keep_alive", info.KeepAlive))
 	if local != nil && remote != nil {
 		// With the source fixed, a default route cannot hide that this link is dead.
 		binding.Source = local.AddrPort().Addr().Unmap()
