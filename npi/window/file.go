@@ -18,8 +18,8 @@ type file struct {
 	fd, bell    int
 	bellInode   uint64
 	memoryBytes uint64
-	mapping     []byte // the control area only: the function maps the DMA area
-	control     *windowfile.Control
+	mapping     []byte              // the control area only: the function maps the DMA area
+	control     *windowfile.Control // for guard alone
 }
 
 // draft is where a file is made, so that a host never finds it half done.
@@ -137,7 +137,8 @@ func (f *file) hasHost() bool {
 }
 
 // guard runs access, and returns false if it touched a part of the control area that the host has cut off.
-func (f *file) guard(access func()) (intact bool) {
+// Even taking a field's address needs it: Go checks a pointer for nil by reading through it.
+func (f *file) guard(access func(*windowfile.Control)) (intact bool) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		p := recover()
@@ -146,13 +147,13 @@ func (f *file) guard(access func()) (intact bool) {
 			panic(p)
 		}
 	}()
-	access()
+	access(f.control)
 	return true
 }
 
 // revoke tells a host that is still there that nobody will answer.
 func (f *file) revoke() {
-	f.guard(func() { f.control.Header.State.Store(windowfile.StateRevoked) })
+	f.guard(func(c *windowfile.Control) { c.Header.State.Store(windowfile.StateRevoked) })
 }
 
 func (f *file) close() {

@@ -27,7 +27,7 @@ const (
 	mirroredBytes = nvme.RegACQ + 8
 )
 
-// session is the life of one file. Its methods run on the home poller, except for interrupt and end.
+// session is the life of one file. Its methods run on the home poller, except for interrupt, touch and end.
 type session struct {
 	file     *file
 	function *npi.Function
@@ -71,6 +71,14 @@ func (s *session) end(reason error) {
 	}
 }
 
+// touch runs access, and ends the session if the host has cut the control area off.
+func (s *session) touch(access func(*windowfile.Control)) (intact bool) {
+	if intact = s.file.guard(access); !intact {
+		s.end(errTruncated)
+	}
+	return intact
+}
+
 func (s *session) listen() (err error) {
 	s.watch, err = s.home.Watch(s.file.bell, poller.Readable, s.hear)
 	return err
@@ -107,10 +115,12 @@ func (s *session) hear(poller.Ready) {
 
 // attach gives the function its host and the DMA area, and calls done when the file's descriptor is no longer needed for that.
 func (s *session) attach(done func()) {
-	s.function.Attach(npi.Host{
-		Interrupt: s.interrupt, StatusChanged: s.schedule, AlwaysBusMaster: true,
-		Doorbells: s.file.control.Doorbells[:], EventIndexes: s.file.control.EventIndexes[:],
-	})
+	host := npi.Host{Interrupt: s.interrupt, StatusChanged: s.schedule, AlwaysBusMaster: true}
+	if !s.touch(func(c *windowfile.Control) { host.Doorbells, host.EventIndexes = c.Doorbells[:], c.EventIndexes[:] }) {
+		done()
+		return
+	}
+	s.function.Attach(host)
 	memory := npi.Mapping{
 		Address: windowfile.ControlBytes, Offset: windowfile.ControlBytes, Size: s.file.memoryBytes,
 		FD: s.file.fd, Readable: true, Writable: true,
@@ -131,12 +141,16 @@ func (s *session) attach(done func()) {
 func (s *session) beginServing() {
 	s.serving = true
 	s.schedule()
-	s.file.control.Done.ForceWake()
 	for vector := range s.vectors {
 		s.function.Ring(2 * vector)
 		s.function.Ring(2*vector + 1)
-		s.file.control.Interrupts[vector].ForceWake()
 	}
+	s.touch(func(c *windowfile.Control) {
+		c.Done.ForceWake()
+		for vector := range s.vectors {
+			c.Interrupts[vector].ForceWake()
+		}
+	})
 }
 
 // schedule has advance run at the end of the turn, outside any call into the function.
@@ -158,9 +172,8 @@ func (s *session) advance() {
 		s.function.ReadBAR0(uint64(at), registers[at:at+4])
 	}
 	var r request
-	if !s.file.guard(func() { r = s.exchange(&registers) }) {
+	if !s.touch(func(c *windowfile.Control) { r = s.exchange(c, &registers) }) {
 		s.serving = false
-		s.end(errTruncated)
 	} else if s.owed {
 		s.carryOut(r)
 		s.schedule()
@@ -174,8 +187,7 @@ type request struct {
 }
 
 // exchange is all of advance that touches the file.
-func (s *session) exchange(registers *[mirroredBytes]byte) request {
-	c := s.file.control
+func (s *session) exchange(c *windowfile.Control, registers *[mirroredBytes]byte) request {
 	for i := range mirroredBytes / 4 {
 		c.Registers[i].Store(binary.LittleEndian.Uint32(registers[4*i:]))
 	}
@@ -202,11 +214,8 @@ func (s *session) carryOut(r request) {
 
 // interrupt runs on the poller of the queue that has completions.
 func (s *session) interrupt(_ *poller.Poller, vector int) {
-	signal := &s.file.control.Interrupts[vector]
-	if !s.file.guard(func() {
-		signal.Count.Add(1)
-		signal.Wake()
-	}) {
-		s.end(errTruncated)
-	}
+	s.touch(func(c *windowfile.Control) {
+		c.Interrupts[vector].Count.Add(1)
+		c.Interrupts[vector].Wake()
+	})
 }

@@ -132,6 +132,24 @@ func TestADamagedOfferIsReplaced(t *testing.T) {
 	}
 }
 
+func TestAHostThatRingsAfterTruncatingTheWindowIsDropped(t *testing.T) {
+	if !faulttest.BusErrorsHaveAddresses(t) {
+		return
+	}
+	drive := start(t)
+	bell, err := os.OpenFile(drive.Path+windowfile.BellSuffix, os.O_WRONLY, 0)
+	must(t, err)
+	defer bell.Close()
+	must(t, os.Truncate(drive.Path, 0))
+	_, err = bell.Write([]byte{windowfile.BellRequest})
+	must(t, err)
+	hosttest.Eventually(t, "a new window is offered", func() bool {
+		offered, err := os.Stat(drive.Path)
+		return err == nil && offered.Size() > windowfile.ControlBytes
+	})
+	verify(t, drive.Open())
+}
+
 func TestTheDriverRefusesAnotherVersion(t *testing.T) {
 	drive := start(t)
 	overwrite(t, drive.Path, 8, "\x02")
