@@ -102,6 +102,17 @@ func TestShutdownWaitsForTheFlush(t *testing.T) {
 	}
 }
 
+func TestCloseDuringAShutdownLetsGoOfTheState(t *testing.T) {
+	state := new(nvmf.ControllerState)
+	g := newRig(t, 1, nvmf.ControllerConfig{State: state})
+	g.devices[0].Stall()
+	g.controller.Shutdown(func(nvme.Status) { t.Error("the shutdown finished") })
+	g.controller.Close()
+	before := string(stateBytes(state))
+	g.settle() // The device ends the cancelled flush only now, when the state may be unmapped.
+	equal(t, "whether the state was touched", string(stateBytes(state)) != before, false)
+}
+
 func hasPointers(kind reflect.Type) bool {
 	switch kind.Kind() {
 	case reflect.Array:

@@ -150,7 +150,9 @@ func (r *Request) flushed(status nvme.Status) {
 		r.outcome = status
 	}
 	r.orphaned = false
-	r.queue.count(r, status)
+	if !r.cancelled { // The flush of a shutdown can outlive its controller, and the memory of the counters.
+		r.queue.count(r, status)
+	}
 	r.channel.detach(r)
 	r.flushNext()
 }
