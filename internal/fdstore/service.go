@@ -23,6 +23,7 @@ const (
 
 	slotBase    = 36
 	sendTimeout = 2 * time.Second
+	retryDelay  = 250 * time.Millisecond
 )
 
 // FromEnvironment returns the store of the service manager that started this
@@ -98,6 +99,8 @@ func dial(address string, limit int) (*service, error) {
 
 // inherit opens and closes each of the envelopes.
 func (s *service) inherit(envelopes map[string]int) error {
+	s.slotsMu.Lock()
+	defer s.slotsMu.Unlock()
 	var problems []error
 	serials := map[string]uint64{}
 	for slotName, envelope := range envelopes {
@@ -117,7 +120,7 @@ func (s *service) inherit(envelopes map[string]int) error {
 			s.vacate(slot)
 			continue
 		}
-		s.Remove(l.name)
+		s.removeLocked(l.name)
 		s.fds[l.name], s.slots[l.name], serials[l.name] = fd, slot, l.serial
 	}
 	return errors.Join(problems...)
@@ -160,11 +163,18 @@ func (s *service) removeLocked(name string) {
 	}
 }
 
-// vacate frees a slot. If the manager cannot be told, the slot stays out of
-// use, and a successor drops its contents as unclaimed or outdated.
+// vacate frees a slot. A stalled manager is told later, or it would keep a host's memory.
+// Until then the slot stays out of use, and a successor drops its contents as unclaimed or outdated.
 func (s *service) vacate(slot int) {
-	if s.send("FDSTOREREMOVE=1\nFDNAME="+slotName(slot)) == nil {
+	switch err := s.send("FDSTOREREMOVE=1\nFDNAME=" + slotName(slot)); {
+	case err == nil:
 		delete(s.occupied, slot)
+	case errors.Is(err, unix.EAGAIN):
+		time.AfterFunc(retryDelay, func() {
+			s.slotsMu.Lock()
+			defer s.slotsMu.Unlock()
+			s.vacate(slot)
+		})
 	}
 }
 

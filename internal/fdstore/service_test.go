@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -74,6 +75,29 @@ func TestFullStoreRefuses(t *testing.T) {
 	s.Remove("a")
 	if err := s.Put("b", fd); err != nil {
 		t.Error(err)
+	}
+}
+
+func TestRemovalReachesAManagerThatWasStalled(t *testing.T) {
+	s, messages := listen(t, 8)
+	if err := s.Put("a", fileOfSize(t, 1)); err != nil {
+		t.Fatal(err)
+	}
+	if err := unix.SetNonblock(s.socket, true); err != nil { // so that the test need not sit out the timeout
+		t.Fatal(err)
+	}
+	for s.send("STATUS=filling the queue") == nil {
+		continue
+	}
+	if s.Put("b", fileOfSize(t, 1)) == nil {
+		t.Error("a descriptor that the manager never got counts as stored")
+	}
+	s.Remove("a")
+	for deadline := time.Now().Add(20 * time.Second); !slices.Contains(messages(), "FDSTOREREMOVE=1 FDNAME=0"); {
+		if time.Now().After(deadline) {
+			t.Fatal("the manager still keeps the descriptor")
+		}
+		time.Sleep(10 * time.Millisecond)
 	}
 }
 
