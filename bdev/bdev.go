@@ -81,8 +81,11 @@ type Request struct {
 	// Replayed marks a request that a dead predecessor may have sent already.
 	// A device that could still be overtaken by that copy waits it out first.
 	Replayed bool
-	Blocks   uint32
-	LBA      uint64
+	// Unbounded adds that the predecessor may have changed any other block as
+	// well, because the request is not the whole of its command. A flush may have it too.
+	Unbounded bool
+	Blocks    uint32
+	LBA       uint64
 
 	// Data holds the steps of the layers above. Each layer appends its own,
 	// and the lowest binds a buffer and finishes it.

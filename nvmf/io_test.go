@@ -238,6 +238,39 @@ func TestRangeThatTheHostChangesMeanwhileIsCheckedAgain(t *testing.T) {
 	g.expect(x, nvme.LBAOutOfRange)
 }
 
+func TestAReplayTellsTheDeviceOfAllThatThePredecessorMayHaveChanged(t *testing.T) {
+	one, two := nvme.DSMRange{Blocks: 1}, nvme.DSMRange{LBA: 9, Blocks: 1}
+	unmapped := func(x *exchange) *exchange {
+		x.mapStatus = nvme.DataTransferError
+		return x
+	}
+	for name, test := range map[string]struct {
+		x         *exchange
+		unbounded bool
+	}{
+		"write":                   {newExchange(blockCommand(nvme.OpWrite, 0, 1), dirty(blockBytes)), false},
+		"zeroes in one piece":     {newExchange(blockCommand(nvme.OpWriteZeroes, 0, 256), nil), false},
+		"zeroes in two pieces":    {newExchange(blockCommand(nvme.OpWriteZeroes, 0, 257), nil), true},
+		"one range":               {newExchange(deallocate(one)), false},
+		"two ranges":              {newExchange(deallocate(one, two)), true},
+		"data that is unmapped":   {unmapped(newExchange(blockCommand(nvme.OpWrite, 0, 1), nil)), true},
+		"a list that is unmapped": {unmapped(newExchange(deallocate(one))), true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			g := newRig(t, 1, nvmf.ControllerConfig{})
+			g.change(1, func(info *bdev.Info) { info.WriteZeroes = false })
+			test.x.Replayed = true
+			g.ioQueue().Execute(&test.x.Request)
+			// It must know before Execute returns: a reset or a new command may be next.
+			if calls := g.devices[0].Calls(); len(calls) == 0 || calls[0].Unbounded != test.unbounded {
+				t.Errorf("the device got %+v", calls)
+			}
+			g.settle()
+			g.expect(test.x, test.x.mapStatus)
+		})
+	}
+}
+
 func TestCancelAndReplay(t *testing.T) {
 	g := newRig(t, 1, nvmf.ControllerConfig{})
 	g.devices[0].Stall()

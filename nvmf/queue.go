@@ -35,7 +35,13 @@ func (q *Queue) Close() { q.controller.openQueues.Add(-1) }
 // Execute starts an I/O command.
 func (q *Queue) Execute(r *Request) {
 	r.begin(q)
-	if status := q.start(r); status != nvme.Success {
+	switch status := q.start(r); {
+	case status == nvme.Success:
+	case r.Replayed && status.Code() == nvme.DataTransferError && r.changesMoreThan(0):
+		// The predecessor could still reach the data, so the device must hear that its copy may land.
+		r.outcome, r.step = status, func(r *Request, _ nvme.Status) { r.finish(r.outcome) }
+		r.submit(bdev.OpFlush, 0, 0)
+	default:
 		r.finish(status)
 	}
 }

@@ -115,10 +115,23 @@ func (r *Request) mapData(bytes int, toHost bool) nvme.Status {
 func (r *Request) submit(op bdev.Op, lba uint64, blocks uint32) {
 	io := &r.io
 	io.Op, io.LBA, io.Blocks, io.Replayed = op, lba, blocks, r.Replayed
+	io.Unbounded = r.Replayed && r.changesMoreThan(blocks)
 	io.FUA = op != bdev.OpFlush && r.kind != OperationDeallocate && r.Command.CDW12&nvme.ForceUnitAccess != 0 ||
 		op.Modifies() && r.queue.controller.writeThrough.Load()
 	r.phase = phaseDevice
 	r.channel.device.Submit(io)
+}
+
+// changesMoreThan reports whether the command may change blocks besides those of one request.
+func (r *Request) changesMoreThan(blocks uint32) bool {
+	switch r.kind {
+	case OperationWrite, OperationWriteZeroes:
+		return blocks < r.Command.Blocks()
+	case OperationDeallocate:
+		return blocks == 0 || r.rangeCount() > 1
+	default:
+		return false
+	}
 }
 
 // submitOwnData is submit with memory of ours in place of the host's.

@@ -114,6 +114,7 @@ func (g *rig) whileTurning(call func()) {
 type exchange struct {
 	nvmf.Request
 	data        []byte
+	mapStatus   nvme.Status
 	completions int
 }
 
@@ -129,7 +130,7 @@ func (x *exchange) Map(r *nvmf.Request, length int, _ bool) nvme.Status {
 	}
 	r.Region = accel.Region{Bytes: x.data}
 	r.Data().AppendCopy(&r.Region)
-	return nvme.Success
+	return x.mapStatus
 }
 
 func (x *exchange) Complete(*nvmf.Request) { x.completions++ }

@@ -74,7 +74,9 @@ func (c *channel) Submit(r *bdev.Request) {
 	t.progress = progress{channel: c, request: r, deadline: c.worker.poller.Now() + c.volume.spec.IOTimeout}
 	r.Holder = t
 	c.enlist(t)
-	if r.Replayed && r.Op.Modifies() {
+	if r.Unbounded {
+		c.volume.fenceReplay(everyBlock)
+	} else if r.Replayed && r.Op.Modifies() {
 		c.volume.fenceReplay(t.rest())
 	}
 	t.advance()

@@ -172,16 +172,16 @@ func TestReplayedWriteWaitsOutThePredecessor(t *testing.T) {
 	})
 }
 
-// The request may be only the first piece of a command, all of which the predecessor sent.
-func TestCancelledReplayHoldsEveryBlock(t *testing.T) {
+func TestUnboundedReplayHoldsEveryBlock(t *testing.T) {
 	simulate(t, func(_ *testing.T, w *world) {
 		spec := directSpec(w.newPort())
 		v := w.restart(spec, w.attach(spec).Identity(), false)
 		d := w.open(v, v)
-		replayed := write(0, 4, 'a')
-		replayed.Replayed = true
-		d.cancel(d.start(replayed))
-		d.expect(d.start(write(4, 4, 'b')), nvme.Success, fenceTime, fenceTime+slack)
+		w.run(3 * time.Second)
+		replayed := flush()
+		replayed.Replayed, replayed.Unbounded = true, true
+		d.atOnce(replayed)
+		d.expect(d.start(write(diskBlocks-1, 1, 'a')), nvme.Success, fenceTime-3*time.Second, fenceTime-3*time.Second+slack)
 	})
 }
 

@@ -247,9 +247,6 @@ func blamesRoute(code nvme.Status) bool {
 // cancel completes the request now. A write on the wire is fenced first.
 func (t *task) cancel(status nvme.Status) {
 	c := t.channel
-	if r := t.request; r.Replayed && r.Op.Modifies() {
-		c.volume.fenceReplay(everyBlock) // The predecessor may have sent later parts of its command, which we will now never see.
-	}
 	switch {
 	case t.route == nil:
 		c.unpark(t.request)

@@ -14,11 +14,12 @@ import (
 
 // Call is a request that the device got.
 type Call struct {
-	Op       bdev.Op
-	LBA      uint64
-	Blocks   uint32
-	FUA      bool
-	Replayed bool
+	Op        bdev.Op
+	LBA       uint64
+	Blocks    uint32
+	FUA       bool
+	Replayed  bool
+	Unbounded bool
 }
 
 // Device is for any goroutine.
@@ -139,7 +140,7 @@ type channel struct {
 func (c *channel) Submit(r *bdev.Request) {
 	d := c.device
 	d.mu.Lock()
-	d.calls = append(d.calls, Call{r.Op, r.LBA, r.Blocks, r.FUA, r.Replayed})
+	d.calls = append(d.calls, Call{r.Op, r.LBA, r.Blocks, r.FUA, r.Replayed, r.Unbounded})
 	stalled, failure := d.stalled, d.failure
 	if stalled {
 		d.held++
