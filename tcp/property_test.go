@@ -135,6 +135,7 @@ func (o *oddTarget) submitJob(lba uint64) *job {
 		o.stored[lba] = encrypted(j.plain, lba, o.blockBytes)
 	}
 	j.transfer = o.transfer(opcode, lba, j.host)
+	j.TakeFirst = o.random.IntN(4) == 0
 	o.queue.Submit(&j.Command)
 	return j
 }
