@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"slices"
 	"sync"
@@ -79,7 +80,11 @@ func (d *Daemon) start() error {
 		return err
 	}
 	d.undo = append(d.undo, stored.Close)
-	lock, err := dirlock.Acquire(c.RunDir, "npid.lock", 0o750)
+	runMode := fs.FileMode(0o750)
+	if c.GRPC.Group != "" {
+		runMode |= 0o001 // for that group to reach the socket
+	}
+	lock, err := dirlock.Acquire(c.RunDir, "npid.lock", runMode)
 	if err != nil {
 		return fmt.Errorf("run folder: %w", err)
 	}

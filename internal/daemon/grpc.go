@@ -50,15 +50,18 @@ func (d *Daemon) listenGRPC() (serve func(), err error) {
 	return func() { d.serveGRPC(security) }, nil
 }
 
-func (d *Daemon) serveGRPC(security credentials.TransportCredentials) {
-	server := grpc.NewServer(
-		grpc.Creds(security),
-		grpc.UnaryInterceptor(d.observeUnary),
-		grpc.StreamInterceptor(d.observeStream),
+func connectionLimits() []grpc.ServerOption {
+	return []grpc.ServerOption{
 		grpc.MaxRecvMsgSize(maxRequestBytes),
 		grpc.MaxConcurrentStreams(maxCallsPerConn),
 		grpc.ConnectionTimeout(handshakeTimeout),
-		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: shortestClientPing, PermitWithoutStream: true}))
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: shortestClientPing, PermitWithoutStream: true}),
+	}
+}
+
+func (d *Daemon) serveGRPC(security credentials.TransportCredentials) {
+	server := grpc.NewServer(append(connectionLimits(),
+		grpc.Creds(security), grpc.UnaryInterceptor(d.observeUnary), grpc.StreamInterceptor(d.observeStream))...)
 	d.model.Register(server)
 	checks := health.NewServer()
 	for service := range server.GetServiceInfo() {
