@@ -28,13 +28,13 @@ func (a *app) createDeviceCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "create DEVICE", Aliases: []string{"add"}, Short: "Create a PCIe function or an NVMe/TCP subsystem",
 		Long: "Create a device. A name like pf0vf1 makes that PCIe function; an NQN makes an NVMe/TCP subsystem.",
-		Example: `  npictl device create pf0vf1 --queues 4
+		Example: `  npictl device create pf0vf1 --max-queues 4
   npictl device create nqn.2026-01.com.example:vm1 --listen 127.0.0.1:4421 --allow-any-host`,
 	}
 	f := cmd.Flags()
 	enumFlag(cmd, &pcie.Transport, "transport", "how a host reaches the function")
 	enumFlag(cmd, &pcie.Doorbells, "doorbells", "how a vfio-user client rings doorbells")
-	f.Uint32Var(&pcie.MaxQueues, "queues", 0, "the most I/O queues that the host may make")
+	f.Uint32Var(&pcie.MaxQueues, "max-queues", 0, "the most I/O queues that the host may make")
 	f.StringSliceVar(&tcp.Listeners, "listen", nil, "`ip:port` on which the subsystem listens (repeatable)")
 	f.StringArrayVar(&tcp.Hosts, "allow-host", nil, "`NQN` of a host that may connect (repeatable)")
 	f.BoolVar(&tcp.AllowAnyHost, "allow-any-host", false, "let every host connect")
@@ -62,7 +62,7 @@ var functionForm = regexp.MustCompile(`^pf(0|[1-9]\d{0,8})vf(0|[1-9]\d{0,8})$`)
 func deviceSpec(name string, pcie *npidv1.PcieSpec, tcp *npidv1.TcpSpec) (*npidv1.DeviceSpec, error) {
 	if strings.HasPrefix(name, "nqn.") {
 		if proto.Size(pcie) > 0 {
-			return nil, usagef("--transport, --doorbells and --queues are for PCIe functions, not subsystems")
+			return nil, usagef("--transport, --doorbells and --max-queues are for PCIe functions, not subsystems")
 		}
 		if len(tcp.GetListeners()) == 0 {
 			return nil, usagef("a subsystem needs --listen")

@@ -44,7 +44,7 @@ func TestLifeOfAVolume(t *testing.T) {
 
 func TestDeviceKinds(t *testing.T) {
 	r := newRig(t)
-	r.expect("device create pf2vf0 --transport window --queues 3", 0, "pf2vf0", "(window)")
+	r.expect("device create pf2vf0 --transport window --max-queues 3", 0, "pf2vf0", "(window)")
 	r.expect("device show pf2vf0", 0, "Most queues: 3")
 	r.expect("device create nqn.2026-01.test:vm --listen 127.0.0.1:0 --allow-host nqn.2026-01.test:a", 0, "nvme-tcp")
 	r.expect("device show nqn.2026-01.test:vm", 0, "Hosts: nqn.2026-01.test:a")
@@ -190,7 +190,7 @@ func TestErrorsSayWhatToDo(t *testing.T) {
 	const attach = "volume attach $V1 -d pf0vf0 --discovery $TARGET "
 	for line, want := range map[string]string{
 		"stauts":                                 "Did you mean",
-		"device craete pf0vf0 --queues 2":        "npictl device create",
+		"device craete pf0vf0 --max-queues 2":        "npictl device create",
 		"device create":                          "such as pf0vf0",
 		"device create disk1":                    "neither a function",
 		"device create pf0vf0 --listen x":        "for subsystems",
