@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/user"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -117,7 +118,7 @@ func (k *checker) grpc(g *GRPC) {
 		key := fmt.Sprintf("grpc.listen[%d]", i)
 		network, address, err := SplitAddress(text)
 		k.note(key, err)
-		k.require(key, network != "tcp" || isLoopback(address) || g.TLS != nil || g.Insecure,
+		k.require(key, network != "tcp" || IsLoopback(address) || g.TLS != nil || g.Insecure,
 			fmt.Sprintf("%s is not a loopback address, and calls carry keys; set grpc.tls for mutual TLS, "+
 				"or --insecure-plaintext to let anyone who can reach it control this daemon", text))
 	}
@@ -173,7 +174,7 @@ func (k *checker) metrics(m Metrics) {
 	}
 	network, address, err := SplitAddress(m.Listen)
 	k.note("metrics.listen", err)
-	k.require("metrics.pprof", !m.Pprof || network != "tcp" || isLoopback(address),
+	k.require("metrics.pprof", !m.Pprof || network != "tcp" || IsLoopback(address),
 		"has no access control, so metrics.listen must be a loopback address or a Unix socket")
 }
 
@@ -191,11 +192,22 @@ func (k *checker) dataPath(p Pollers, a *Accel) {
 
 func (k *checker) keys(keys *Keys) {
 	k.oneOf("keys.storage", &keys.Storage, StorageWrapped, StorageNone)
-	if keys.MasterKeyFile != "" {
-		k.note("keys.master_key_file", store.CheckMasterKey(keys.MasterKeyFile))
-	}
-	if keys.PreviousMasterKeyFile != "" {
-		k.note("keys.previous_master_key_file", store.CheckMasterKey(keys.PreviousMasterKeyFile))
+	k.masterKey("keys.master_key_file", keys.MasterKeyFile)
+	k.masterKey("keys.previous_master_key_file", keys.PreviousMasterKeyFile)
+}
+
+var (
+	masterKeyForm = regexp.MustCompile(`(?:[[:xdigit:]]{64}|[[:alnum:]+/]{40}=)$`)
+	// errKeyAsPath stands in for the error from opening the file, which would print the key.
+	errKeyAsPath = errors.New("want the path of a file that holds the key, not the key itself")
+)
+
+func (k *checker) masterKey(key, path string) {
+	switch {
+	case masterKeyForm.MatchString(path) && !exists(path):
+		k.note(key, errKeyAsPath)
+	case path != "":
+		k.note(key, store.CheckMasterKey(path))
 	}
 }
 

@@ -229,7 +229,10 @@ func TestFoldersAndMasterKeyFromSystemd(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	f.Add(sample(f))
+	// Short seeds, because the fuzzer stops to minimize each new input, and that takes the square of its length.
+	for section := range strings.SplitSeq(regexp.MustCompile(`(?m) *#.*$`).ReplaceAllString(sample(f), ""), "\n\n") {
+		f.Add(section)
+	}
 	f.Add("fabric: {targets: [&a {address: '[::1]:1'}, {<<: [*a], tls: }]}\npollers: {cpus: [1-2, 4]}")
 	f.Fuzz(func(t *testing.T, text string) {
 		c, err := parse("npid.yaml", []byte(text))

@@ -260,8 +260,7 @@ func readKey[T any](k *checker, key, path string, read func(string) (*T, error))
 	case path == "":
 		k.note(key, errors.New("is missing"))
 	case strings.Contains(path, "DHHC-1:") || strings.Contains(path, "NVMeTLSkey-1:"):
-		// The error from opening it would print the key.
-		k.note(key, errors.New("want the path of a file that holds the key, not the key itself"))
+		k.note(key, errKeyAsPath)
 	default:
 		value, err := read(path)
 		k.note(key, err)

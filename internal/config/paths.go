@@ -18,6 +18,8 @@ const (
 	credentialName = "master-key"
 )
 
+var effectiveUID = os.Geteuid
+
 // systemdDir is the first folder in one of systemd's lists.
 func systemdDir(variable string) string {
 	first, _, _ := strings.Cut(os.Getenv(variable), ":")
@@ -28,27 +30,25 @@ func defaultStateDir() string {
 	if dir := systemdDir("STATE_DIRECTORY"); dir != "" {
 		return dir
 	}
-	home, err := os.UserHomeDir()
-	if err != nil || os.Geteuid() == 0 {
-		return systemStateDir
-	}
-	return filepath.Join(cmp.Or(os.Getenv("XDG_STATE_HOME"), filepath.Join(home, ".local/state")), "npid")
+	return userDir("XDG_STATE_HOME", ".local/state", systemStateDir)
 }
 
 func defaultRunDir() string { return cmp.Or(systemdDir("RUNTIME_DIRECTORY"), userRunDir()) }
 
-func userRunDir() string {
-	if os.Geteuid() == 0 {
-		return systemRunDir
+// userRunDir is never under /tmp, where another user could make the folder first.
+func userRunDir() string { return userDir("XDG_RUNTIME_DIR", ".local/run", systemRunDir) }
+
+func userDir(variable, inHome, system string) string {
+	if effectiveUID() == 0 {
+		return system
 	}
-	if dir := os.Getenv("XDG_RUNTIME_DIR"); dir != "" {
+	if dir := os.Getenv(variable); dir != "" {
 		return filepath.Join(dir, "npid")
 	}
-	// Not under /tmp, where another user could make the folder first.
 	if home, err := os.UserHomeDir(); err == nil {
-		return filepath.Join(home, ".local/run/npid")
+		return filepath.Join(home, inHome, "npid")
 	}
-	return systemRunDir
+	return system
 }
 
 func defaultMasterKeyFile() string {

@@ -86,8 +86,8 @@ func SplitAddress(text string) (network, address string, err error) {
 	return "tcp", text, nil
 }
 
-// isLoopback reports whether only this machine can reach host:port.
-func isLoopback(address string) bool {
+// IsLoopback reports whether only this machine can reach host:port.
+func IsLoopback(address string) bool {
 	host, _, _ := net.SplitHostPort(address)
 	ip, err := netip.ParseAddr(host)
 	return host == "localhost" || err == nil && ip.IsLoopback()

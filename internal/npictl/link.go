@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
-	"net/netip"
 	"os"
 	"strings"
 	"sync/atomic"
@@ -84,16 +83,10 @@ func (l *link) credentials(network, address string) (credentials.TransportCreden
 	case network == "unix": // the daemon never uses TLS there
 	case l.usesTLS():
 		return l.mutualTLS()
-	case !l.plaintext && !isLoopback(address):
+	case !l.plaintext && !config.IsLoopback(address):
 		return nil, usagef("%s is not on this machine: give --cert, --cert-key and --ca for mutual TLS, or --insecure-plaintext", address)
 	}
 	return insecure.NewCredentials(), nil
-}
-
-func isLoopback(address string) bool {
-	host, _, _ := net.SplitHostPort(address)
-	ip, err := netip.ParseAddr(host)
-	return host == "localhost" || err == nil && ip.IsLoopback()
 }
 
 func (l *link) mutualTLS() (credentials.TransportCredentials, error) {
