@@ -6,7 +6,8 @@
 // delays only calls about its own volume. A change is stored before a host or
 // another caller can see it, and what was stored is what a restart brings back.
 //
-// No poller may call into this package.
+// No poller may call into this package. Its Go names serve npid's own daemon,
+// and take its internal types: other programs use the services.
 package sma
 
 import (
