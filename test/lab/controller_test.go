@@ -71,7 +71,7 @@ func (b *bench) identify(t *testing.T) {
 		t.Errorf("id-ns gave %+v for volume %s", namespace, b.volume.id)
 	}
 
-	report := b.host.run(t, "smartctl -a /dev/nvme0")
+	report := b.host.run(t, "smartctl -a %s", b.disk)
 	for _, want := range []string{"self-assessment test result: PASSED", b.device.GetSerial(), "67,108,864"} {
 		if !strings.Contains(strings.ReplaceAll(report, ",", ""), strings.ReplaceAll(want, ",", "")) {
 			t.Errorf("smartctl does not say %q:\n%s", want, report)

@@ -30,8 +30,8 @@ func newFabric(t *testing.T) *fabric {
 	return f
 }
 
-func (f *fabric) spec(discovery string) *npidv1.VolumeSpec {
-	spec := rig.Volume(f.volume.id, discovery)
+func (f *fabric) spec(discovery ...string) *npidv1.VolumeSpec {
+	spec := rig.Volume(f.volume.id, discovery...)
 	spec.Connection.Hostnqn = hostNQN
 	return spec
 }
@@ -69,7 +69,7 @@ func TestANAFailover(t *testing.T) {
 	const setState = "echo %s >ports/%d/ana_groups/1/ana_state"
 	f.target.configfs(t, setState, "inaccessible", 2)
 	addresses := []string{f.target.listen(t, 1), f.target.listen(t, 2)}
-	load := f.attachAndLoad(t, f.spec(addresses[0]))
+	load := f.attachAndLoad(t, f.spec(addresses...)) // Each port's discovery log lists only that port.
 
 	for _, port := range []int{2, 1} {
 		f.target.configfs(t, setState, "inaccessible", 3-port)
