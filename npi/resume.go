@@ -80,7 +80,8 @@ func (cq *completionQueue) repairSlots() (ok bool) {
 	t, record := cq.memory.table.Load(), cq.record
 	cq.seekTail()
 	cq.head = cq.tail
-	if bell := cq.bells.value(t, cqDoorbell(cq.id)); bell != nil {
+	bell := cq.bells.value(t, cqDoorbell(cq.id))
+	if bell != nil {
 		cq.head = bell.Load() % cq.size
 	}
 	for i := range record.slotsUsed {
@@ -99,6 +100,9 @@ func (cq *completionQueue) repairSlots() (ok bool) {
 		default:
 			s.state = slotDone
 		}
+	}
+	if bell == nil {
+		cq.head = cq.after(cq.tail) // Count it as full, so that any head is a step forwards when the memory returns.
 	}
 	return true
 }
