@@ -152,6 +152,49 @@ func TestCrashWhilePosting(t *testing.T) {
 	}
 }
 
+func TestRestartWhileShadowDoorbellsAreOutOfReach(t *testing.T) {
+	r := doorbellKinds["shadow"](t)
+	sq := r.createPair(2, 8)
+	unread := sq.submit(flush)
+	r.settle()
+	check(t, r.unmap(ramBase, ramBytes))
+	r.restart()
+	check(t, r.mapMemory(r.ram.at(ramBase)))
+	r.settle()
+	equal(t, "CSTS", r.read(nvme.RegCSTS), nvme.CSTSReady)
+	sq.cq.expect(unread, nvme.Success)
+	equal(t, "the next status", sq.status(flush), nvme.Success)
+}
+
+func TestOnlyAHostThatLeavesWithNoShutdownIsUnsafe(t *testing.T) {
+	r := newRig(t)
+	unsafeShutdowns := func() uint64 {
+		address, data := r.alloc(page)
+		getLog := nvme.GetLogPage(nvme.LogSMART, nvme.AllNamespaces, 0, nvme.SMARTLogBytes)
+		getLog.PRP1 = address
+		r.mustAdmin(getLog)
+		var log nvme.SMARTLog
+		check(t, nvme.Unmarshal(data, &log))
+		return log.UnsafeShutdowns.Low
+	}
+	nextHost := func() {
+		r.do(r.f.Detach)
+		r.do(func() { r.f.Attach(r.host) })
+		check(t, r.mapMemory(r.ram.at(ramBase)))
+		r.enable()
+	}
+	unsafeShutdowns()
+	r.enable() // as when a kernel takes over from firmware
+	equal(t, "the count after a reset", unsafeShutdowns(), 0)
+	r.write(nvme.RegCC, nvme.CCEnable|nvme.CCEntrySizes|nvme.CCShutdownNormal)
+	r.until("the shutdown", func() bool { return r.read(nvme.RegCSTS)&nvme.CSTSShutdownMask == nvme.CSTSShutdownComplete })
+	nextHost()
+	equal(t, "the count after a shutdown", unsafeShutdowns(), 0)
+	r.write(nvme.RegCC, 0)
+	nextHost()
+	equal(t, "the count after none", unsafeShutdowns(), 1)
+}
+
 func TestReplayComesBeforeAnyNewCommand(t *testing.T) {
 	var replayed []bool
 	var order []uint64

@@ -38,6 +38,7 @@ func (f *Function) Attach(host Host) {
 // Detach resets the function, and forgets the host and its memory.
 func (f *Function) Detach() {
 	f.host, f.attached = Host{}, false
+	f.controller.HostLeft()
 	f.Reset()
 	f.WhenSettled(func() { f.removeRanges(func(*hostRange) bool { return true }) }) // Adopted commands need it until then.
 }

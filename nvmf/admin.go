@@ -11,7 +11,7 @@ const notAborted = 1
 // Admin starts an admin command. An Abort that comes here aborts nothing.
 func (c *Controller) Admin(r *Request) {
 	r.begin(&c.admin)
-	c.state.used = 1
+	c.state.used, c.state.running = 1, 1
 	switch opcode := r.Command.Opcode; {
 	case r.Command.Flags&nvme.FlagsFuseMask != 0:
 		r.finish(invalidField)

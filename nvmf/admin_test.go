@@ -152,6 +152,7 @@ func TestSMARTCountsWhatWasDone(t *testing.T) {
 	g.devices[0].Fail(nvme.Success)
 
 	g.identity()
+	g.controller.HostLeft()
 	g.controller.Reset()
 	g.controller.Reset() // Of a controller that nobody has used since, so it does not count.
 	g.identity()

@@ -90,15 +90,19 @@ func (s *Subsystem) NewController(home *poller.Poller, config ControllerConfig) 
 // Event Requests, whose completions the transport drops, and restores the features' defaults.
 func (c *Controller) Reset() {
 	c.cancelOwnRequests()
-	state := c.state
-	if state.used != 0 {
-		state.resets++
-		if state.stopped == 0 {
-			state.unsafeShutdowns++
-		}
+	if c.state.used != 0 {
+		c.state.used = 0
+		c.state.resets++
 	}
-	state.used, state.stopped = 0, 0
 	c.forgetHost()
+}
+
+// HostLeft is the controller's loss of power. It counts as unsafe unless a Shutdown came after the last admin command.
+func (c *Controller) HostLeft() {
+	if c.state.running != 0 {
+		c.state.running = 0
+		c.state.unsafeShutdowns++
+	}
 }
 
 func (c *Controller) forgetHost() {
@@ -149,7 +153,7 @@ func (s *shutdown) Complete(r *Request) {
 	}
 	c.shutdown = nil
 	if r.Status == nvme.Success {
-		c.state.stopped = 1
+		c.state.running = 0
 		c.state.cache = cacheUnclaimed // The next driver will ask again.
 		c.applyCachePolicy()
 	}

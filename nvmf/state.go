@@ -23,7 +23,7 @@ type ControllerState struct {
 
 	version uint32
 	used    uint8 // an admin command came since the last reset
-	stopped uint8 // a shutdown finished since the last reset
+	running uint8 // one came since the last shutdown
 	cache   cacheClaim
 	_       uint8
 
