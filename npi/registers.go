@@ -9,7 +9,6 @@ import (
 
 	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/nvme"
-	"github.com/npid-project/npid/nvmf"
 )
 
 const (
@@ -77,7 +76,7 @@ func (f *Function) writeDoorbell(index int, value uint32) {
 	}
 	if cq == nil {
 		if f.block.registers.running != 0 {
-			f.controller.ReportError(nvmf.EventInvalidDoorbell)
+			f.controller.ReportInvalidDoorbell()
 		}
 		return
 	}

@@ -49,7 +49,6 @@ func (w *walker) add(address uint64, length int) {
 
 func restOfPage(address uint64) int { return nvme.PageBytes - int(address%nvme.PageBytes) }
 
-// prps follows NVMe 1.4, section 4.3.
 func (w *walker) prps(first, second uint64) nvme.Status {
 	if first%4 != 0 {
 		return nvme.InvalidPRPOffset
@@ -94,7 +93,7 @@ func (w *walker) prpList(address uint64) nvme.Status {
 	return nvme.Success
 }
 
-// sgl follows NVMe 1.4, section 4.4. The command's descriptor counts as a segment of one.
+// sgl counts the command's descriptor as a segment of one.
 func (w *walker) sgl(d nvme.SGLDescriptor) nvme.Status {
 	var next, remaining uint64 // of the present segment
 	inLastSegment := false

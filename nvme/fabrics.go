@@ -35,9 +35,8 @@ const (
 	FamilyIPv4 uint8 = 1
 	FamilyIPv6 uint8 = 2
 
-	SubtypeReferral         uint8 = 1
-	SubtypeNVM              uint8 = 2
-	SubtypeCurrentDiscovery uint8 = 3
+	SubtypeReferral uint8 = 1
+	SubtypeNVM      uint8 = 2
 )
 
 // ConnectData is the data of a Connect command.

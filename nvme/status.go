@@ -91,9 +91,6 @@ func (s Status) Code() Status { return s & 0x7ff }
 // IsPathError reports whether the command might succeed on another path.
 func (s Status) IsPathError() bool { return s&0x700 == 0x300 }
 
-// IsMediaError reports whether the status is of the media and data integrity type.
-func (s Status) IsMediaError() bool { return s&0x700 == 0x200 }
-
 func (s Status) String() string {
 	name, known := statusNames[s.Code()]
 	if !known {

@@ -9,11 +9,8 @@ import (
 // maxParked is how many Asynchronous Event Requests may wait. Windows posts four.
 const maxParked = 8
 
-// Events of the error type, for ReportError (NVMe 1.4, figure 146).
-const (
-	EventInvalidDoorbell      = nvme.AsyncEvent(nvme.LogError)<<16 | 0x00<<8
-	EventInvalidDoorbellValue = nvme.AsyncEvent(nvme.LogError)<<16 | 0x01<<8
-)
+// eventInvalidDoorbell is of the error type.
+const eventInvalidDoorbell = nvme.AsyncEvent(nvme.LogError) << 16
 
 // Events of the health type.
 const (
@@ -107,10 +104,10 @@ func (c *Controller) deliverEvents() {
 	}
 }
 
-// ReportError logs an error that belongs to no command, and sends its event.
-func (c *Controller) ReportError(event nvme.AsyncEvent) {
+// ReportInvalidDoorbell logs a write to the doorbell of a queue that does not exist, and sends its event.
+func (c *Controller) ReportInvalidDoorbell() {
 	c.logEntry(nvme.ErrorEntry{SQID: noCommand, CID: noCommand}, nvme.InvalidField)
-	c.raise(event)
+	c.raise(eventInvalidDoorbell)
 }
 
 // DiscoveryChanged tells the host of a discovery controller to read the log again.

@@ -72,12 +72,12 @@ func TestEventWaitsForARequest(t *testing.T) {
 	g := newRig(t, 0, nvmf.ControllerConfig{})
 	g.enableEvents(nvme.NoticeNamespaceChanged)
 	g.add(1)
-	g.controller.ReportError(nvmf.EventInvalidDoorbellValue)
-	g.expectEvent(g.requestEvent(), 0x010100)
+	g.controller.ReportInvalidDoorbell()
+	g.expectEvent(g.requestEvent(), 0x010000)
 	g.expectEvent(g.requestEvent(), nvme.EventNamespaceChanged)
 	equal(t, "queue of the error", decode[nvme.ErrorEntry](g, g.log(nvme.LogError, 64)).SQID, 0xffff)
 
-	g.controller.ReportError(nvmf.EventInvalidDoorbell)
+	g.controller.ReportInvalidDoorbell()
 	g.controller.Reset()
 	g.pending(g.requestEvent())
 }

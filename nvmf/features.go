@@ -6,7 +6,7 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// Fields of Get Features and Set Features (NVMe 1.4, 5.13 and 5.21).
+// Fields of Get Features and Set Features.
 const (
 	selectCurrent      = 0
 	selectCapabilities = 3

@@ -17,7 +17,7 @@ const (
 	criticalKelvin = 358
 )
 
-// Values in Identify Controller (NVMe 1.4, 5.15.2.2).
+// Values in Identify Controller.
 const (
 	controllerTypeIO        = 1
 	controllerTypeDiscovery = 2

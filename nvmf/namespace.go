@@ -10,7 +10,7 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// inactiveNamespace answers a valid NSID that has no namespace (NVMe 1.4, 6.1.5).
+// inactiveNamespace answers a valid NSID that has no namespace. Invalid Namespace is for an NSID that never can have one.
 const inactiveNamespace = nvme.InvalidField | nvme.DoNotRetry
 
 // namespaceSet has bit n-1 for NSID n.

@@ -10,7 +10,7 @@ import (
 	"github.com/npid-project/npid/tcp"
 )
 
-// Sizes in the ANA log (NVMe 1.4, section 5.14.1.12).
+// Sizes in the ANA log.
 const (
 	anaHeaderBytes = 16
 	anaGroupBytes  = 32

@@ -15,8 +15,8 @@ import (
 const (
 	// MaxDescriptors is as many as LISTEN_FDNAMES is sure to have room for.
 	MaxDescriptors = 24576
-	// FirstInherited is the first descriptor that LISTEN_FDS counts.
-	FirstInherited = 3
+	// firstInherited is the first descriptor that LISTEN_FDS counts.
+	firstInherited = 3
 	// SupervisorVariable holds the parent's process id, in place of LISTEN_PID:
 	// a parent in Go cannot know its child's id before it sets the environment.
 	SupervisorVariable = "NPID_SUPERVISOR_PID"
@@ -57,7 +57,7 @@ func listenFDs() map[string]int {
 	}
 	fds := make(map[string]int, count)
 	for i, name := range names {
-		fds[name] = FirstInherited + i
+		fds[name] = firstInherited + i
 	}
 	return fds
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/npid-project/npid/nvmf"
 )
 
-// What Connect returns to name a bad parameter: its offset, in the command or in the data (NVMe-oF 1.1, 3.3).
+// What Connect returns to name a bad parameter: its offset, in the command or in the data.
 const (
 	inConnectData = 1 << 16
 
