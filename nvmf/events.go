@@ -123,9 +123,9 @@ func (c *Controller) noticeChanges(changed namespaceSet) {
 		return
 	}
 	e := &c.state.events
-	for i := range e.seen {
-		if view := c.subsystem.namespaces[i].Load().view(); view != e.seen[i] {
-			e.seen[i] = view
+	var views [MaxNamespaces]namespaceView
+	for i := range views {
+		if views[i] = c.subsystem.namespaces[i].Load().view(); views[i] != e.seen[i] {
 			changed |= 1 << i
 		}
 	}
@@ -137,9 +137,7 @@ func (c *Controller) noticeChanges(changed namespaceSet) {
 
 	warnings, _ := c.health()
 	warnings &= uint8(enabled)
-	risen := warnings &^ e.warnings
-	e.warnings = warnings
-	switch {
+	switch risen := warnings &^ e.warnings; {
 	case risen&warningTemperature != 0:
 		c.raise(eventTemperature)
 	case risen&warningSpare != 0:
@@ -147,6 +145,7 @@ func (c *Controller) noticeChanges(changed namespaceSet) {
 	case risen != 0:
 		c.raise(eventReliability)
 	}
+	e.seen, e.warnings = views, warnings // last, so that a crash repeats an event and does not lose it
 }
 
 func (ns *namespace) view() (view namespaceView) {

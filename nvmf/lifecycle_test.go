@@ -183,6 +183,18 @@ func TestEventThatThePredecessorNeverSentIsSentAgain(t *testing.T) {
 	next.expectEvent(x, nvme.EventNamespaceChanged)
 }
 
+func TestChangedListThatThePredecessorConsumedIsNotLost(t *testing.T) {
+	state := new(nvmf.ControllerState)
+	g := newRig(t, 0, nvmf.ControllerConfig{State: state})
+	g.add(1)
+	x := g.ok(g.admin(nvme.GetLogPage(nvme.LogChangedNamespaces, 0, 0, 4096), dirty(4096)))
+
+	next := successor(t, state, 1)
+	x.Replayed, x.completions = true, 0
+	next.controller.Admin(&x.Request)
+	equal(t, "the first of the list", nsids(next.ok(x).data)[0], 1)
+}
+
 // load keeps one write going on a running poller.
 type load struct {
 	exchange

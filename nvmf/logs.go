@@ -22,6 +22,9 @@ func (c *Controller) getLogPage(r *Request) nvme.Status {
 	page := uint8(command.CDW10)
 	length := (uint64(command.CDW11&0xffff)<<16 | uint64(command.CDW10>>16) + 1) * 4
 	offset := uint64(command.CDW13)<<32 | uint64(command.CDW12)
+	if r.Replayed && page == nvme.LogChangedNamespaces {
+		c.state.events.changed = ^namespaceSet(0) // The predecessor may have emptied the list, and naming too many does no harm.
+	}
 	log := c.logPage(page)
 	switch {
 	case log == nil:
