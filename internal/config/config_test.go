@@ -117,6 +117,7 @@ func TestErrorsNameLineAndKey(t *testing.T) {
 		"pollers:\n  spin: 50":                            "npid.yaml:2: pollers.spin: \"50\" is not a time with its unit",
 		"pollers:\n\tcount: 1":                            "npid.yaml:2: YAML is indented with spaces",
 		"log:\n  level:\u00a0info\n  format: text":        "npid.yaml:2: this line has a no-break space",
+		"log:\n  level:\u00a0info":                        "npid.yaml:2: this line has a no-break space",
 		"```yaml\nlog: {}\n```":                           "npid.yaml:1: this line is a Markdown fence",
 		"pollers: 2":                                      "npid.yaml:1: pollers: want keys with values",
 		"run_dir: [a]":                                    "npid.yaml:1: run_dir: want a single value",

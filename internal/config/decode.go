@@ -46,12 +46,12 @@ func parse(path string, text []byte) (*Config, error) {
 	d := decoder{path: path, origins: c.origins, budget: maxValues}
 	d.value(document.Content[0], reflect.ValueOf(c).Elem(), "")
 	if d.faults != nil {
-		return nil, errors.Join(d.faults...)
+		return nil, errors.Join(findSlip(path, text), errors.Join(d.faults...))
 	}
 	return c, nil
 }
 
-// slips are common causes of a syntax error, which the parser's own words do not name.
+// slips are common causes of an error, which the parser's own words do not name.
 var slips = []struct {
 	form  *regexp.Regexp
 	cause string
@@ -61,11 +61,18 @@ var slips = []struct {
 	{regexp.MustCompile("(?m)^```"), "this line is a Markdown fence; remove it"},
 }
 
-func syntaxError(path string, text []byte, err error) error {
+func findSlip(path string, text []byte) error {
 	for _, slip := range slips {
 		if at := slip.form.FindIndex(text); at != nil {
 			return fmt.Errorf("%s:%d: %s", path, 1+bytes.Count(text[:at[0]], []byte("\n")), slip.cause)
 		}
+	}
+	return nil
+}
+
+func syntaxError(path string, text []byte, err error) error {
+	if slip := findSlip(path, text); slip != nil {
+		return slip
 	}
 	message := strings.TrimPrefix(err.Error(), "yaml: ")
 	if located, ok := strings.CutPrefix(message, "line "); ok {
