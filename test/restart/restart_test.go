@@ -139,6 +139,7 @@ func TestRestarts(t *testing.T) {
 			load.AwaitProgress(t)
 		}
 	}
+	s.daemon.Upgrade(t)
 	restart()
 	kept := descriptors(t, s.daemon.PID())
 	for range *restarts {

@@ -3,6 +3,7 @@ package rig
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -163,8 +164,10 @@ func (d *Daemon) Upgrade(t testing.TB) {
 	t.Helper()
 	d.install(t)
 	d.Restart(t)
-	if running, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", d.Child())); running != d.program {
-		t.Fatalf("after the upgrade the daemon runs %q", running)
+	// Only root may read the daemon's /proc/PID/exe, but nobody may write to a file that runs.
+	if file, err := os.OpenFile(d.program, os.O_WRONLY, 0); !errors.Is(err, syscall.ETXTBSY) {
+		file.Close()
+		t.Fatalf("after the upgrade nothing runs the new file (%v)", err)
 	}
 }
 
