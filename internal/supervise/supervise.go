@@ -40,6 +40,9 @@ func Run(log *zap.Logger) error {
 	if err != nil {
 		return fmt.Errorf("find this program: %w", err)
 	}
+	if err := passOnDescriptorLimit(); err != nil {
+		return fmt.Errorf("raise the limit on descriptors: %w", err)
+	}
 	s := &supervisor{path: path, log: log}
 	if s.keeper, err = newKeeper(); err != nil {
 		return err
@@ -53,6 +56,16 @@ func Run(log *zap.Logger) error {
 	runtime.LockOSThread() // A child's parent-death signal follows the thread that started it.
 	defer runtime.UnlockOSThread()
 	return s.run()
+}
+
+// passOnDescriptorLimit stops Go from giving children the low limit that this process started with.
+// A child that inherits more descriptors than that cannot even open its shared libraries.
+func passOnDescriptorLimit() error {
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
+		return err
+	}
+	return unix.Setrlimit(unix.RLIMIT_NOFILE, &limit) // Go has raised it already.
 }
 
 type supervisor struct {

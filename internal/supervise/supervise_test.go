@@ -2,12 +2,14 @@ package supervise_test
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -23,6 +25,9 @@ import (
 
 // brokenVariable names a file. While it exists, a child fails before it is ready.
 const brokenVariable = "SUPERVISE_TEST_BROKEN"
+
+// softLimit is the parent's limit on descriptors when it starts. Each child stores more.
+const softLimit = 64
 
 // TestMain lets this binary play the parent and its children.
 func TestMain(m *testing.M) {
@@ -54,7 +59,7 @@ func child() error {
 	if err != nil {
 		return err
 	}
-	inherited := store.Names("")
+	inherited := slices.DeleteFunc(store.Names(""), func(name string) bool { return strings.HasPrefix(name, "filler") })
 	var generation [1]byte
 	if fd, ok := store.Take("count"); ok {
 		if _, err := unix.Pread(fd, generation[:], 0); err != nil {
@@ -69,7 +74,11 @@ func child() error {
 	if _, err := unix.Write(fd, generation[:]); err != nil {
 		return err
 	}
-	for _, name := range []string{"count", "count again", "dropped"} {
+	names := []string{"count", "count again", "dropped"}
+	for i := range softLimit {
+		names = append(names, "filler"+strconv.Itoa(i))
+	}
+	for _, name := range names {
 		if err := store.Put(name, fd); err != nil {
 			return err
 		}
@@ -96,12 +105,15 @@ func startParent(t *testing.T, broken string) *parent {
 	cmd := exec.CommandContext(t.Context(), os.Args[0])
 	cmd.Env = append(os.Environ(), brokenVariable+"="+broken)
 	stdout, err := cmd.StdoutPipe()
+	cmd.Stderr = cmd.Stdout
 	if err != nil {
 		t.Fatal(err)
 	}
-	if err := cmd.Start(); err != nil {
-		t.Fatal(err)
-	}
+	var limit unix.Rlimit
+	must(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	must(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: softLimit, Max: limit.Max}))
+	err = cmd.Start()
+	must(t, errors.Join(err, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit)))
 	return &parent{cmd, bufio.NewReader(stdout)}
 }
 
