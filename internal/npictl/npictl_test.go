@@ -190,7 +190,7 @@ func TestErrorsSayWhatToDo(t *testing.T) {
 	const attach = "volume attach $V1 -d pf0vf0 --discovery $TARGET "
 	for line, want := range map[string]string{
 		"stauts":                                 "Did you mean",
-		"device craete pf0vf0 --max-queues 2":        "npictl device create",
+		"device craete pf0vf0 --max-queues 2":    "npictl device create",
 		"device create":                          "such as pf0vf0",
 		"device create disk1":                    "neither a function",
 		"device create pf0vf0 --listen x":        "for subsystems",
