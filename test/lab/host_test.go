@@ -25,7 +25,9 @@ func startHost(t *testing.T, qemu ...string) linuxHost {
 	h := linuxHost{g}
 	h.run(t, "modprobe nvme")
 	t.Cleanup(func() {
-		if !t.Failed() {
+		if t.Failed() {
+			t.Logf("the host's console:\n%s", h.console())
+		} else {
 			h.checkKernelLog(t)
 		}
 	})

@@ -30,7 +30,7 @@ func TestPackageUnderSystemd(t *testing.T) {
 
 	const volumeID = "11111111-2222-4333-8444-555555555555"
 	g.run(t, `npid target --namespace size=32M,uuid=%[1]s >/tmp/target.log 2>&1 &
-		npictl volume new-key >/tmp/key
+		npictl volume new-key /tmp/key
 		npictl device create pf0vf0
 		until grep -q %[1]s /tmp/target.log; do sleep 0.2; done
 		npictl volume attach %[1]s --device pf0vf0 --discovery 127.0.0.1:4420 --key-file /tmp/key`, volumeID)
