@@ -89,5 +89,6 @@
 #qmp:
 #  address: unix:/run/qemu/guest.qmp
 #  timeout: 15s
+#  unplug: false
 #  buses:
 #    - {name: bridge0, count: 32}

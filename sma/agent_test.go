@@ -230,6 +230,13 @@ func TestHotPlug(t *testing.T) {
 		t.Errorf("QEMU has %v", plugged)
 	}
 
+	want(t, r.remove(handle), codes.FailedPrecondition, "qmp.unplug")
+	if qemu.Device("npid-pf42vf0") == nil {
+		t.Error("the device was unplugged without leave")
+	}
+	r.Config.QMP.Unplug = true
+	r.Restart()
+
 	qemu.HoldUnplugs(true)
 	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
 	defer cancel()

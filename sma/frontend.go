@@ -118,8 +118,17 @@ func (m *Model) unplug(ctx context.Context, record store.Device) error {
 	if !m.hotPlugs(record.Spec.GetPcie()) {
 		return nil
 	}
-	err := m.qemu.Unplug(ctx, qemuID(record.Name))
+	var stays bool
+	var err error
+	if m.config.QMP.Unplug {
+		err = m.qemu.Unplug(ctx, qemuID(record.Name))
+	} else {
+		stays, err = m.qemu.Has(ctx, qemuID(record.Name))
+	}
 	switch {
+	case stays:
+		return status.Errorf(codes.FailedPrecondition,
+			"device %s is in a running QEMU, which may abort if it is unplugged; delete it once the VM has ended, or set qmp.unplug", record.Name)
 	case errors.Is(err, context.DeadlineExceeded):
 		return status.Errorf(codes.DeadlineExceeded, "unplug %s from QEMU: %v; try again once the guest runs, or has ended", record.Name, err)
 	case err != nil:

@@ -131,6 +131,9 @@ type QMP struct {
 	Address string        `yaml:"address"`
 	Buses   []Bus         `yaml:"buses"`
 	Timeout time.Duration `yaml:"timeout"`
+	// Unplug lets a deletion take a device from a running QEMU. Version 11.1 aborts
+	// when it frees a vfio-user device that has MSI-X, so that is not the default.
+	Unplug bool `yaml:"unplug"`
 }
 
 // Bus is a PCI bus of that QEMU.

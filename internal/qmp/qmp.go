@@ -85,7 +85,25 @@ func (m *Monitor) Plug(ctx context.Context, id string, index int, socketPath str
 	})
 }
 
-// Unplug asks the guest to give a device up, and waits until it has. A QEMU that is not running has no devices.
+// Has reports whether QEMU has a device. One that is not running has none.
+func (m *Monitor) Has(ctx context.Context, id string) (present bool, err error) {
+	ctx, cancel := context.WithTimeout(ctx, m.timeout)
+	defer cancel()
+	err = m.with(ctx, func(s *session) (err error) {
+		present, err = s.has(id)
+		return err
+	})
+	if notRunning(err) {
+		return false, nil
+	}
+	return present, err
+}
+
+func notRunning(err error) bool {
+	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ENOENT)
+}
+
+// Unplug asks the guest to give a device up, and waits until it has, or QEMU has ended.
 func (m *Monitor) Unplug(ctx context.Context, id string) error {
 	ctx, cancel := context.WithTimeout(ctx, m.timeout)
 	defer cancel()
@@ -98,7 +116,7 @@ func (m *Monitor) Unplug(ctx context.Context, id string) error {
 			return err
 		})
 		switch {
-		case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.ENOENT), err == nil && !present:
+		case notRunning(err), err == nil && !present:
 			return nil
 		case asked && ctx.Err() != nil:
 			return fmt.Errorf("the guest has not released %s: %w", id, ctx.Err())

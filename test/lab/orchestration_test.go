@@ -8,6 +8,9 @@ import (
 	"path/filepath"
 	"testing"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 	smapb "github.com/npid-project/npid/proto/sma"
 	nvmepb "github.com/npid-project/npid/proto/sma/nvme"
@@ -36,8 +39,10 @@ func TestOrchestration(t *testing.T) {
 
 		daemon.Detach(t, volume.id)
 		_, err = daemon.SMA.DeleteDevice(rig.Context(t), &smapb.DeleteDeviceRequest{Handle: created.GetHandle()})
-		must(t, err)
-		host.until(t, "! lspci -d ::0108 | grep -q .")
+		if status.Code(err) != codes.FailedPrecondition { // An unplug would abort this QEMU.
+			t.Errorf("deleting the device gave %v", err)
+		}
+		host.until(t, "! grep -qs %s /sys/block/nvme*/uuid", volume.id)
 	})
 
 	t.Run("nvme connect", func(t *testing.T) {
