@@ -32,8 +32,8 @@ type floor struct {
 
 // owedPDU is a slot's next command or, after an R2T, its data.
 type owedPDU struct {
-	transfer pdu.Transfer
-	isData   bool
+	command  nvme.Command
+	transfer pdu.Transfer // has a length only for data
 }
 
 func (b *bench) measureFloor(ctx context.Context, s shape) (sample, error) {
@@ -59,9 +59,9 @@ func (f *floor) run(ctx context.Context, port int, duration time.Duration) (err 
 	f.now = f.clock()
 	f.begin(f.now, duration)
 	for index := range f.depth {
-		f.owed = append(f.owed, owedPDU{transfer: pdu.Transfer{CID: uint16(index)}})
+		f.submit(uint16(index))
 	}
-	for err == nil && f.outstanding+len(f.owed) > 0 {
+	for err == nil && f.outstanding > 0 {
 		err = errors.Join(f.turn(), ctx.Err())
 	}
 	return err
@@ -104,23 +104,27 @@ func (f *floor) turn() error {
 	return err
 }
 
+func (f *floor) submit(cid uint16) {
+	owed := owedPDU{transfer: pdu.Transfer{CID: cid}}
+	f.issue(int(cid), f.now, &owed.command)
+	owed.command.CID = cid
+	f.owed = append(f.owed, owed)
+}
+
 func (f *floor) stage() {
 	used, taken := 0, 0
 	for ; taken < len(f.owed) && used < floorBatchBytes; taken++ {
 		var frame pdu.Frame
-		owed, wire := f.owed[taken], f.output[used:]
+		owed, wire := &f.owed[taken], f.output[used:]
 		s := &f.slots[owed.transfer.CID]
-		if owed.isData {
+		if owed.transfer.Length > 0 {
 			frame = f.tx.PutData(wire, owed.transfer, pdu.FlagLast)
 		} else {
-			var command nvme.Command
-			f.issue(int(owed.transfer.CID), f.now, &command)
-			command.CID = owed.transfer.CID
 			inCapsule := 0
 			if s.write && f.ioBytes <= inCapsuleBytes {
 				inCapsule = f.ioBytes
 			}
-			frame = f.tx.PutCommand(wire, &command, inCapsule)
+			frame = f.tx.PutCommand(wire, &owed.command, inCapsule)
 		}
 		if frame.DataBytes > 0 {
 			first, step := plain64.tweaks(s.lba)
@@ -134,7 +138,7 @@ func (f *floor) stage() {
 func (f *floor) handle(frame pdu.Frame, wire []byte) error {
 	switch frame.Type {
 	case pdu.TypeR2T:
-		f.owed = append(f.owed, owedPDU{pdu.TransferOf(wire), true})
+		f.owed = append(f.owed, owedPDU{transfer: pdu.TransferOf(wire)})
 	case pdu.TypeC2HData:
 		s := &f.slots[pdu.TransferOf(wire).CID]
 		if pdu.Digest(frame.Data(wire)) != frame.DataDigest(wire) {
@@ -144,7 +148,7 @@ func (f *floor) handle(frame pdu.Frame, wire []byte) error {
 		volumeKey.Decrypt(s.data, frame.Data(wire), blockBytes, first, step)
 	case pdu.TypeResponse:
 		if response := pdu.Response(wire); f.complete(int(response.CID), response.Status(), f.now) {
-			f.owed = append(f.owed, owedPDU{transfer: pdu.Transfer{CID: response.CID}})
+			f.submit(response.CID)
 		}
 	}
 	return nil

@@ -44,6 +44,8 @@ func newTarget(p *poller.Poller) (t *target, err error) {
 	}
 	err = errors.Join(
 		unix.SetsockoptInt(t.listener, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1),
+		// Any user may choose Reno. A system's default may be BBR, whose pacing timers would make the target the limit.
+		unix.SetsockoptString(t.listener, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno"),
 		unix.Bind(t.listener, &unix.SockaddrInet4{Addr: loopback}),
 		unix.Listen(t.listener, unix.SOMAXCONN))
 	name, _ := unix.Getsockname(t.listener)
