@@ -11,7 +11,8 @@ import (
 
 const (
 	// batchBytes is how much is staged for one system call. The kernel then copies it from the cache.
-	batchBytes = 124 << 10
+	// It takes two of the largest PDUs: one alone ends in a nearly empty packet, which costs as much as a full one.
+	batchBytes = 188 << 10
 	// pipelineBytes replaces it while a driver works in the background, so that it does not run dry.
 	pipelineBytes = 512 << 10
 )
