@@ -4,7 +4,7 @@ import "github.com/npid-project/npid/nvme"
 
 // Layout returns the frame of a capsule, data PDU or R2T that carries dataBytes.
 func (f Framing) Layout(t Type, dataBytes int) Frame {
-	frame := Frame{Type: t, DataOffset: kinds[t].headerBytes, DataBytes: dataBytes}
+	frame := Frame{Prefix: Prefix{Type: t}, DataOffset: kinds[t].headerBytes, DataBytes: dataBytes}
 	if f.HeaderDigest {
 		frame.Flags |= flagHeaderDigest
 		frame.DataOffset += DigestBytes

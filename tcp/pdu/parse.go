@@ -48,29 +48,28 @@ func (f Framing) Parse(wire []byte) (Frame, error) {
 	if size < uint32(end) || size > maxBytes || size > uint32(end) && !kind.carriesData {
 		return Frame{}, InvalidField(FieldPLEN, "%v is %d bytes long", t, size)
 	}
-	frame := Frame{Type: t, Flags: flags, DataOffset: end, Bytes: int(size)}
+	frame := Frame{Prefix: Prefix{t, flags}, DataOffset: end, Bytes: int(size)}
 	if frame.Bytes == end && t != TypeH2CData && t != TypeC2HData {
 		return frame, nil // PDO is reserved here, so it is not looked at.
 	}
-	err := f.locateData(&frame, wire)
-	return frame, err
+	return f.locateData(frame, wire)
 }
 
-func (f Framing) locateData(frame *Frame, wire []byte) error {
+func (f Framing) locateData(frame Frame, wire []byte) (Frame, error) {
 	t := frame.Type
 	if !kinds[t].digested { // a termination request, whose PDO is reserved too
 		if frame.Bytes > MaxTermBytes {
-			return InvalidField(FieldPLEN, "%v is %d bytes long", t, frame.Bytes)
+			return frame, InvalidField(FieldPLEN, "%v is %d bytes long", t, frame.Bytes)
 		}
 		frame.DataBytes = frame.Bytes - frame.DataOffset
-		return nil
+		return frame, nil
 	}
 	if f.DataDigest != (frame.Flags&flagDataDigest != 0) {
-		return InvalidField(FieldFlags, "%v has a data digest flag other than agreed", t)
+		return frame, InvalidField(FieldFlags, "%v has a data digest flag other than agreed", t)
 	}
 	offset := int(wire[FieldPDO])
 	if offset < frame.DataOffset || offset&3 != 0 || f.PDA != 0 && offset%f.alignment() != 0 {
-		return InvalidField(FieldPDO, "%v has its data at offset %d", t, offset)
+		return frame, InvalidField(FieldPDO, "%v has its data at offset %d", t, offset)
 	}
 	frame.DataOffset, frame.DataBytes = offset, frame.Bytes-offset
 	if f.DataDigest {
@@ -78,15 +77,15 @@ func (f Framing) locateData(frame *Frame, wire []byte) error {
 	}
 	switch {
 	case frame.DataBytes <= 0:
-		return InvalidField(FieldPLEN, "%v of %d bytes has no room for data", t, frame.Bytes)
+		return frame, InvalidField(FieldPLEN, "%v of %d bytes has no room for data", t, frame.Bytes)
 	case t != TypeCommand && le.Uint32(wire[FieldLength:]) != uint32(frame.DataBytes):
-		return InvalidField(FieldLength, "%v declares %d bytes of data and carries %d", t, le.Uint32(wire[FieldLength:]), frame.DataBytes)
+		return frame, InvalidField(FieldLength, "%v declares %d bytes of data and carries %d", t, le.Uint32(wire[FieldLength:]), frame.DataBytes)
 	case t == TypeC2HData && frame.Flags&(FlagLast|FlagSuccess) == FlagSuccess:
-		return InvalidField(FieldFlags, "C2HData claims success before the last PDU")
+		return frame, InvalidField(FieldFlags, "C2HData claims success before the last PDU")
 	case len(wire) < offset:
-		return ErrShort
+		return frame, ErrShort
 	}
-	return nil
+	return frame, nil
 }
 
 // Command copies the command out of a parsed command capsule.

@@ -116,10 +116,15 @@ type Framing struct {
 
 func (f Framing) alignment() int { return (int(f.PDA) + 1) * 4 }
 
-// Frame locates the parts of one PDU.
+// Prefix is the first two bytes of a PDU.
+type Prefix struct {
+	Type  Type
+	Flags Flags
+}
+
+// Frame locates the parts of one PDU. With more than four fields the compiler would not keep it in registers.
 type Frame struct {
-	Type       Type
-	Flags      Flags
+	Prefix
 	DataOffset int // where the data starts; Bytes if there is none
 	DataBytes  int
 	Bytes      int // the whole PDU
