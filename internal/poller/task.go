@@ -58,7 +58,7 @@ func (t *Task) Remove() { t.active, t.removed = false, true }
 
 func (p *Poller) pollTasks() (work int) {
 	anyParked := false
-	for i := 0; i < len(p.tasks); i++ { // A task may activate others.
+	for i := 0; i < len(p.tasks); i++ { //nolint:intrange // A task may activate others.
 		t := p.tasks[i]
 		if t.active {
 			work += t.step()
