@@ -11,8 +11,8 @@ import (
 
 const (
 	// batchBytes is how much is staged for one system call. The kernel then copies it from the cache.
-	// It takes two of the largest PDUs: one alone ends in a nearly empty packet, which costs as much as a full one.
-	batchBytes = 188 << 10
+	// It takes three of the largest PDUs, since each call ends in a nearly empty packet that costs as much as a full one.
+	batchBytes = 372 << 10
 	// pipelineBytes replaces it while a driver works in the background, so that it does not run dry.
 	pipelineBytes = 512 << 10
 )
