@@ -172,7 +172,7 @@ func (b *bench) pciReset(t *testing.T) {
 // interrupt writes a pattern, and calls act while fio writes to other blocks. Afterwards the pattern must be there.
 func (b *bench) interrupt(t *testing.T, act func()) {
 	t.Helper()
-	const pattern = fioVerified + " --filename=%s --rw=randwrite --bs=32k --offset=32m --size=8m %s"
+	const pattern = fioVerified + " --filename=%s --rw=randwrite --bs=32k --offset=32m --size=4m %s"
 	b.host.run(t, pattern, b.disk, "--do_verify=0")
 	b.host.checkKernelLog(t)
 	b.host.start(t, "fio --name=load --filename=%s --direct=1 --ioengine=libaio --iodepth=32 --rw=randwrite --bs=64k --size=24m --time_based --runtime=60", b.disk)

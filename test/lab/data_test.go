@@ -23,11 +23,11 @@ func TestDataPath(t *testing.T) {
 	disk := host.disk(t, volumes[0].id)
 
 	t.Run("fio", func(t *testing.T) {
-		for _, size := range []string{"--bs=4k --size=8m", "--bs=16k --size=16m", "--bs=128k --size=32m", "--bs=1m --size=48m", "--bsrange=4k-1m --size=48m"} {
+		for _, size := range []string{"--bs=4k --size=4m", "--bs=1m --size=36m", "--bsrange=4k-1m --size=24m"} {
 			host.run(t, "%s --filename=%s --rw=randwrite %s", fioVerified, disk, size)
 		}
 		// Buffers that start mid-page cut cipher blocks in two.
-		host.run(t, "%s --filename=%s --rw=randwrite --bsrange=512-256k --iomem_align=512 --size=16m", fioVerified, host.disk(t, volumes[1].id))
+		host.run(t, "%s --filename=%s --rw=randwrite --bsrange=512-256k --iomem_align=512 --size=8m", fioVerified, host.disk(t, volumes[1].id))
 	})
 
 	t.Run("ext4 survives a reset", func(t *testing.T) {

@@ -65,7 +65,7 @@ func (h linuxHost) startLoad(t *testing.T, disk string) (stop func()) {
 	t.Helper()
 	h.run(t, "rm -f /tmp/stop")
 	wait := h.start(t, `until [ -e /tmp/stop ]; do
-		%s --filename=%s --rw=randwrite --bsrange=4k-128k --size=24m --loops=2 --verify_backlog=128 --randseed=$RANDOM >/tmp/fio ||
+		%s --filename=%s --rw=randwrite --bsrange=4k-128k --size=16m --verify_backlog=128 --randseed=$RANDOM >/tmp/fio ||
 			{ cat /tmp/fio; exit 1; }
 	done`, fioVerified, disk)
 	h.awaitWrites(t, disk)

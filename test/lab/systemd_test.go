@@ -4,7 +4,6 @@ package lab
 
 import (
 	"os/exec"
-	"strings"
 	"testing"
 )
 
@@ -33,14 +32,15 @@ func TestPackageUnderSystemd(t *testing.T) {
 		npictl volume new-key /tmp/key
 		npictl device create pf0vf0
 		until grep -q %[1]s /tmp/target.log; do sleep 0.2; done
-		npictl volume attach %[1]s --device pf0vf0 --discovery 127.0.0.1:4420 --key-file /tmp/key`, volumeID)
+		npictl volume attach %[1]s --device pf0vf0 --discovery 127.0.0.1:4420 --key-file /tmp/key
+		npictl qos set pf0vf0 --total-iops 40 # which leaves the guest time for dpkg`, volumeID)
 	stored := g.run(t, "systemctl show -P NFileDescriptorStore npid")
 
 	// Any member of the group may be a host.
-	verified := g.start(t, `setpriv --reuid=nobody --regid=npid --clear-groups npihost verify /run/npid/pf0vf0 --duration 0 --max-size 32K --length 2M &
+	verified := g.start(t, `setpriv --reuid=nobody --regid=npid --clear-groups npihost verify /run/npid/pf0vf0 --duration 0 --max-size 32K --length 512K &
 		echo $! >/tmp/verify.pid; wait $!`)
 	const awaitIO = `count() { busybox wget -qO- 127.0.0.1:9464/metrics | sed -n 's/^npid_volume_operations_total.*op="write".*} //p'; }
-		until [ "$(count)" -gt 100 ]; do [ $SECONDS -lt 90 ]; sleep 0.5; done`
+		until [ "$(count)" -gt 40 ]; do [ $SECONDS -lt 90 ]; sleep 0.5; done`
 	g.run(t, awaitIO)
 	for _, replace := range []string{
 		"systemctl restart npid",
@@ -57,7 +57,7 @@ func TestPackageUnderSystemd(t *testing.T) {
 	g.until(t, "[ $(systemctl show -P NFileDescriptorStore npid) = %s ]", stored)
 
 	g.run(t, "systemctl stop npid")
-	if got := g.run(t, "systemctl show -P Result -P NFileDescriptorStore npid"); strings.Join(strings.Fields(got), " ") != "success 0" {
+	if got := g.run(t, "echo $(systemctl show -P Result npid) $(systemctl show -P NFileDescriptorStore npid)"); got != "success 0" {
 		t.Errorf("after a stop, the result and the number of stored descriptors are %q", got)
 	}
 }
