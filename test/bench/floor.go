@@ -12,8 +12,11 @@ import (
 	"github.com/npid-project/npid/tcp/pdu"
 )
 
-// floorBatchBytes is how much the floor moves in one system call.
-const floorBatchBytes = 128 << 10
+// The floor moves this much in one system call.
+const (
+	floorSendBytes    = 3 * maxIOBytes
+	floorReceiveBytes = 2*maxIOBytes + lookaheadBytes
+)
 
 // floor is a bare loop that does only the cipher, the CRCs and the socket calls
 // for a workload. It has no host: its plaintext never leaves its own core.
@@ -39,7 +42,7 @@ type owedPDU struct {
 func (b *bench) measureFloor(ctx context.Context, s shape) (sample, error) {
 	f := &floor{
 		workload: newWorkload(s, make([]byte, s.memoryBytes()), b.load.latencies),
-		clock:    b.load.poller.Clock, input: newInput(), output: make([]byte, 3*maxIOBytes),
+		clock:    b.load.poller.Clock, input: newInput(), output: make([]byte, floorSendBytes+2*maxIOBytes),
 	}
 	result, err := b.load.measure(f.workload, plain64, func() error {
 		return onCPUs(b.cpus.subject, func() error { return f.run(ctx, b.load.target.port, b.duration) })
@@ -91,7 +94,7 @@ func (f *floor) turn() error {
 		f.unsent = f.unsent[sent:]
 	}
 	if err == nil && readable(f.fd) {
-		err = f.input.receive(f.fd, floorBatchBytes+lookaheadBytes)
+		err = f.input.receive(f.fd, floorReceiveBytes)
 	}
 	worked := sent > 0 || f.input.end-f.input.start > held
 	if err == nil && worked {
@@ -113,7 +116,7 @@ func (f *floor) submit(cid uint16) {
 
 func (f *floor) stage() {
 	used, taken := 0, 0
-	for ; taken < len(f.owed) && used < floorBatchBytes; taken++ {
+	for ; taken < len(f.owed) && used < floorSendBytes; taken++ {
 		var frame pdu.Frame
 		owed, wire := &f.owed[taken], f.output[used:]
 		s := &f.slots[owed.transfer.CID]
