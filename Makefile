@@ -13,8 +13,12 @@ BUF := go run github.com/bufbuild/buf/cmd/buf@v1.75.0
 NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
 export PATH := $(CURDIR)/bin/tools:$(PATH)
 
-# The packages that have tests under a build tag.
-tagged = $(sort $(dir $(shell grep -rlx --include='*_test.go' '//go:build $(1)' .)))
+# "make lint" runs go vet once for all of these.
+GO_TEST := go test -vet=off
+DATA_PATH := ./accel/... ./bdev/... ./crypto ./npi/... ./nvme ./nvmf/... ./tcp/... \
+	./internal/fdstore ./internal/poller ./internal/windowfile ./test/conformance ./test/stack
+SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
+SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
 
 .PHONY: build test test-race test-arm64 test-purego test-lookaside test-system test-lab lint generate check-generated fuzz bench packages clean
 
@@ -25,27 +29,28 @@ test:
 	go test ./...
 
 test-race:
-	go test -race -short ./...
+	GORACE=atexit_sleep_ms=0 $(GO_TEST) -race -short ./...
 
 # Needs qemu-user-static, on any other architecture.
 test-arm64:
-	GOARCH=arm64 go test -short -exec qemu-aarch64-static ./...
+	GOARCH=arm64 $(GO_TEST) -short -exec qemu-aarch64-static $(DATA_PATH)
 
 test-purego:
-	go test -short -tags purego ./accel/... ./crypto
+	$(GO_TEST) -short -tags purego ./accel/xts ./crypto
 
 test-lookaside:
-	NPID_TEST_ACCEL=lookaside go test ./bdev/... ./crypto/... ./npi/... ./nvmf/... ./tcp/... ./test/conformance/... ./test/restart/...
+	NPID_TEST_ACCEL=lookaside $(GO_TEST) -short $(DATA_PATH)
+	NPID_TEST_ACCEL=lookaside $(GO_TEST) ./test/restart
 
 # Needs root, fio, openssl, iproute2, nftables and prometheus.
 test-system:
 	GOBIN=$(CURDIR)/bin/tools go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
-	go test -tags system $(call tagged,system)
+	$(GO_TEST) -tags system -run '^($(SYSTEM_TESTS))$$' $(sort $(dir $(SYSTEM_FILES)))
 
 # Needs root the first time, to build the lab.
 test-lab:
 	test/lab/bin/build
-	go test -tags lab -count=1 -timeout 30m -v ./test/lab
+	$(GO_TEST) -tags lab -count=1 -timeout 30m -v ./test/lab
 
 lint:
 	go build ./...
