@@ -29,7 +29,7 @@ type stream struct {
 	socket int
 
 	message [maxMessageBytes]byte
-	control [(unix.SizeofCmsghdr + 4*maxMessageFDs) / 8]uint64
+	control [(unix.SizeofCmsghdr+4*maxMessageFDs)/8 + 1]uint64 // with room to see one too many
 	vector  unix.Iovec
 	peeked  unix.Msghdr
 }
@@ -94,7 +94,7 @@ func (s *stream) peek(buffer []byte) (n int, fds []int, err error) {
 	if s.peeked.Controllen > 0 {
 		fds = parseRights(unsafe.Slice(s.peeked.Control, s.peeked.Controllen))
 	}
-	if s.peeked.Flags&unix.MSG_CTRUNC != 0 {
+	if s.peeked.Flags&unix.MSG_CTRUNC != 0 || len(fds) > maxMessageFDs {
 		closeAll(fds)
 		return 0, nil, errTooManyFDs
 	}
