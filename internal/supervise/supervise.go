@@ -29,6 +29,8 @@ const (
 	maxDelay    = 2 * time.Second
 )
 
+var errSignal = errors.New("the daemon was ended by a signal")
+
 // IsChild reports whether Run started this process.
 func IsChild() bool { return os.Getenv(fdstore.SupervisorVariable) == strconv.Itoa(os.Getppid()) }
 
@@ -81,21 +83,26 @@ type supervisor struct {
 func (s *supervisor) run() error {
 	var delay time.Duration
 	for !s.stopping {
+		started := time.Now()
 		err := s.runChild()
-		switch {
-		case s.stopping || !s.everReady:
+		if s.stopping || !s.everReady {
 			return err
-		case s.keeper.ready:
-			delay = 0
-		default:
-			delay = min(max(2*delay, firstDelay), maxDelay)
 		}
+		delay = nextDelay(delay, s.keeper.ready, time.Since(started), err)
 		if err != nil {
 			s.log.Warn("restarting the daemon", zap.Error(err), zap.Duration("after", delay))
 		}
 		s.await(delay)
 	}
 	return nil
+}
+
+// nextDelay backs off while children fail by themselves, before or soon after they are ready.
+func nextDelay(last time.Duration, wasReady bool, lived time.Duration, exit error) time.Duration {
+	if wasReady && (exit == nil || errors.Is(exit, errSignal) || lived >= maxDelay) {
+		return 0
+	}
+	return min(max(2*last, firstDelay), maxDelay)
 }
 
 // runChild starts a child and returns how it ended.
@@ -156,7 +163,7 @@ func (s *supervisor) receive() {
 func describeExit(status unix.WaitStatus) error {
 	switch {
 	case status.Signaled():
-		return errors.New("the daemon was ended by a signal: " + status.Signal().String())
+		return fmt.Errorf("%w: %v", errSignal, status.Signal())
 	case status.ExitStatus() != 0:
 		return fmt.Errorf("the daemon exited with status %d", status.ExitStatus())
 	}
