@@ -44,6 +44,7 @@ type Parts struct {
 	Descriptors fdstore.Store
 	DataPath    *datapath.DataPath
 	Fabric      *remote.Fabric
+	Uptime      time.Duration // of the machine; no more than the truth
 }
 
 // Model is the daemon's devices and volumes.

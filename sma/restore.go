@@ -46,6 +46,7 @@ func Open(parts Parts, state *store.State) (*Model, error) {
 		deviceName, _, _ := strings.Cut(name, ".")
 		adopted[deviceName] = true
 	}
+	marksLost, deadFor := m.lostMarks()
 	var starting errgroup.Group
 	starting.SetLimit(startingDevices)
 	for _, d := range m.allDevices() {
@@ -53,6 +54,9 @@ func Open(parts Parts, state *store.State) (*Model, error) {
 			unlock, _ := m.lock(m.ctx, d.name) // A detach must not end before it can tell whether the device has a host.
 			defer unlock()
 			for _, v := range m.volumesOf(d) {
+				if marksLost && deadFor < v.fenceTime() {
+					v.marker.put(fenced, true)
+				}
 				m.restoreVolume(v, adopted[d.name])
 			}
 			if _, err := m.start(d, d.record.Spec); err != nil {
@@ -65,6 +69,7 @@ func Open(parts Parts, state *store.State) (*Model, error) {
 		})
 	}
 	_ = starting.Wait()
+	m.keepMarks()
 	m.dropLeftovers()
 	return m, nil
 }
@@ -121,6 +126,10 @@ func (m *Model) load(state *store.State) error {
 	return nil
 }
 
+func (v *volume) fenceTime() time.Duration {
+	return cmp.Or(v.record.Remote.FenceTime, unknownFenceTime)
+}
+
 var errNoKey = errors.New("its key is not stored; unlock it, or attach it again")
 
 // restoreVolume opens a volume, or leaves it locked, or carries on with its detach.
@@ -134,7 +143,7 @@ func (m *Model) restoreVolume(v *volume, adopted bool) {
 	// An adopted function knows which writes were in flight, and fences only those.
 	replayed := adopted && err == nil && !v.record.Detaching
 	if v.marker.has(fenced) || v.marker.has(written) && !replayed {
-		v.heldUntil = m.started.Add(cmp.Or(v.record.Remote.FenceTime, unknownFenceTime))
+		v.heldUntil = m.started.Add(v.fenceTime())
 		v.log.Info("holding I/O until the last process's writes can no longer land", zap.Time("until", v.heldUntil))
 		v.marker.put(fenced, true)
 		v.marker.unset(written)

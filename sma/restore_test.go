@@ -212,12 +212,46 @@ func TestDetachWaitsOutAWriteEvenAcrossARestart(t *testing.T) {
 		want(t, r.remove(device.Handle), codes.FailedPrecondition, "")
 		r.Restart()
 	}
-	// A reboot empties the run folder, and takes longer than any fence.
-	r.Stop()
-	must(t, os.RemoveAll(r.Config.RunDir))
-	r.Start()
+	r.reboot(2 * time.Hour)
 	must(t, r.detach(device.Handle, r.parameters(0).VolumeId))
 	must(t, r.remove(device.Handle))
+}
+
+// reboot starts the daemon again, as on a machine that has been up for the given time.
+func (r rig) reboot(uptime time.Duration) {
+	r.Stop()
+	must(r.t, os.RemoveAll(r.Config.RunDir))
+	must(r.t, os.WriteFile(filepath.Join(r.Config.StateDir, "boot_id"), []byte("an earlier one"), 0o600))
+	r.Options.Uptime = uptime
+	r.Start()
+}
+
+func TestVolumeIsHeldWhenTheNotesOnItsWritesAreLost(t *testing.T) {
+	for name, c := range map[string]struct {
+		lose func(rig)
+		held bool
+	}{
+		"reboot longer than the fence":  {func(r rig) { r.reboot(2 * time.Hour) }, false},
+		"reboot shorter than the fence": {func(r rig) { r.reboot(time.Minute) }, true},
+		"run folder removed": {func(r rig) {
+			r.reboot(2 * time.Hour)
+			r.Stop()
+			must(r.t, os.RemoveAll(r.Config.RunDir))
+			r.Start()
+		}, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, 1)
+			r.stickWrite()
+			c.lose(r)
+			for range 2 {
+				if held := r.volume(0).Fences > 0; held != c.held {
+					t.Errorf("held is %v", held)
+				}
+				r.Restart()
+			}
+		})
+	}
 }
 
 func TestVolumeIsRestoredHeldAfterAWriteWasGivenUp(t *testing.T) {

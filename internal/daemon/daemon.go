@@ -14,6 +14,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -34,6 +35,8 @@ type Options struct {
 	Log *zap.Logger
 	// Store, unless it is nil or fdstore.None, keeps hosts attached from one daemon to the next.
 	Store fdstore.Store
+	// Uptime is how long the machine has been up.
+	Uptime time.Duration
 }
 
 // Daemon is a running daemon.
@@ -64,14 +67,14 @@ func Start(c *config.Config, options Options) (*Daemon, error) {
 		stopping: make(chan struct{}),
 	}
 	d.close = sync.OnceValue(d.stop)
-	if err := d.start(); err != nil {
+	if err := d.start(options.Uptime); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
 	return d, nil
 }
 
 // start does all that may fail before it adopts any host, so a bad setting costs no host its drive.
-func (d *Daemon) start() error {
+func (d *Daemon) start(uptime time.Duration) error {
 	c := d.config
 	stored, state, err := store.Open(c.StateDir, store.Keys{
 		File: c.Keys.MasterKeyFile, PreviousFile: c.Keys.PreviousMasterKeyFile, AllowUnreadable: c.Keys.LockUnreadable,
@@ -109,7 +112,9 @@ func (d *Daemon) start() error {
 	d.atStop(d.dataPath.Stop)
 	d.pulse.turn = func() { d.dataPath.Stats() }
 
-	parts := sma.Parts{Config: c, Log: d.log, Store: stored, Descriptors: d.descriptors, DataPath: d.dataPath, Fabric: d.startFabric()}
+	parts := sma.Parts{
+		Config: c, Log: d.log, Store: stored, Descriptors: d.descriptors, DataPath: d.dataPath, Fabric: d.startFabric(), Uptime: uptime,
+	}
 	if d.model, err = sma.Open(parts, state); err != nil {
 		return err
 	}

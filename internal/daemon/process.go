@@ -24,7 +24,9 @@ func Run(ctx context.Context, c *config.Config, log *zap.Logger) error {
 	if err != nil {
 		log.Warn("some of what the last process left is lost", zap.Error(err))
 	}
-	d, err := Start(c, Options{Log: log, Store: descriptors})
+	var uptime unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime) // Zero errs on the safe side.
+	d, err := Start(c, Options{Log: log, Store: descriptors, Uptime: time.Duration(uptime.Nano())})
 	if err != nil {
 		return err
 	}
