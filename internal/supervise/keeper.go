@@ -14,12 +14,15 @@ import (
 	"github.com/npid-project/npid/internal/fdstore"
 )
 
-// keeper is the service manager's end of the notification protocol: READY, FDSTORE and FDSTOREREMOVE.
+// keeper is the service manager's end of the notification protocol: READY, WATCHDOG, FDSTORE and FDSTOREREMOVE.
 type keeper struct {
 	socket int
 	folder string // only we may enter it, so only our children can write to the socket
 	stored []storedFD
 	ready  bool
+	// silentTicks counts the parent's own waits since the child last spoke, so
+	// that a container that was frozen whole does not look hung when it thaws.
+	silentTicks int
 }
 
 type storedFD struct {
@@ -73,6 +76,9 @@ func (k *keeper) handle(message string, fds []int) {
 	}
 	name := fields["FDNAME"]
 	k.ready = k.ready || fields["READY"] == "1"
+	if fields["READY"] == "1" || fields["WATCHDOG"] == "1" {
+		k.silentTicks = 0
+	}
 	if fields["FDSTOREREMOVE"] == "1" {
 		k.remove(func(s storedFD) bool { return s.name == name })
 	}
@@ -106,13 +112,14 @@ func (k *keeper) inheritance() (environment []string, files []uintptr) {
 	ours := map[string]string{
 		"NOTIFY_SOCKET":            k.address(),
 		"FDSTORE":                  strconv.Itoa(fdstore.MaxDescriptors),
+		"WATCHDOG_USEC":            strconv.FormatInt((watchdogTicks * tick).Microseconds(), 10),
 		"LISTEN_FDS":               strconv.Itoa(len(names)),
 		"LISTEN_FDNAMES":           strings.Join(names, ":"),
 		fdstore.SupervisorVariable: strconv.Itoa(os.Getpid()),
 	}
 	environment = slices.DeleteFunc(os.Environ(), func(entry string) bool {
 		key, _, _ := strings.Cut(entry, "=")
-		return ours[key] != "" || strings.HasPrefix(key, "LISTEN_")
+		return ours[key] != "" || key == "WATCHDOG_PID" || strings.HasPrefix(key, "LISTEN_")
 	})
 	for key, value := range ours {
 		environment = append(environment, key+"="+value)

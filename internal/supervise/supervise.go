@@ -2,8 +2,8 @@
 // child's descriptors as systemd's store would, and hands them to the next child.
 //
 // SIGHUP restarts the child from the same path, which upgrades it if the file
-// has been replaced. A child that dies is restarted. SIGTERM and SIGINT end the
-// child and the parent, which releases everything.
+// has been replaced. A child that dies, or stops feeding the watchdog, is
+// restarted. SIGTERM and SIGINT end the child and the parent, which releases everything.
 package supervise
 
 import (
@@ -27,7 +27,12 @@ const (
 	stopTimeout = 20 * time.Second
 	firstDelay  = 100 * time.Millisecond
 	maxDelay    = 2 * time.Second
+	// watchdogTicks leaves a successor time to answer within Linux's 30-second I/O timeout.
+	watchdogTicks = 10
 )
+
+// tick is the longest that the parent waits before it looks at its child. Tests shorten it.
+var tick = time.Second
 
 var errSignal = errors.New("the daemon was ended by a signal")
 
@@ -121,16 +126,22 @@ func (s *supervisor) runChild() error {
 
 	var killAt time.Time
 	for {
-		endChild := s.await(time.Second)
+		endChild := s.await(tick)
 		var status unix.WaitStatus
 		if exited, _ := unix.Wait4(pid, &status, unix.WNOHANG, nil); exited == pid {
 			s.receive() // what it sent in its last instant
 			return describeExit(status)
 		}
-		if endChild && killAt.IsZero() {
+		switch ending := !killAt.IsZero(); {
+		case ending && time.Now().After(killAt):
+			_ = unix.Kill(pid, unix.SIGKILL)
+		case ending:
+		case endChild:
 			killAt = time.Now().Add(stopTimeout)
 			_ = unix.Kill(pid, unix.SIGTERM)
-		} else if !killAt.IsZero() && time.Now().After(killAt) {
+		case s.keeper.ready && s.keeper.silentTicks >= watchdogTicks:
+			s.log.Error("the daemon hangs; killing it", zap.Int("pid", pid))
+			killAt = time.Now()
 			_ = unix.Kill(pid, unix.SIGKILL)
 		}
 	}
@@ -143,7 +154,9 @@ func (s *supervisor) await(timeout time.Duration) (endChild bool) {
 		{Fd: int32(s.keeper.socket), Events: unix.POLLIN},
 		{Fd: int32(s.signals.readEnd), Events: unix.POLLIN},
 	}
-	_, _ = unix.Poll(fds, int(timeout.Milliseconds())) // An interruption only makes us look early.
+	if n, err := unix.Poll(fds, int(timeout.Milliseconds())); n == 0 && err == nil { // An interruption only makes us look early.
+		s.keeper.silentTicks++
+	}
 	s.receive()
 	for _, received := range s.signals.read() {
 		endChild = endChild || received != syscall.SIGCHLD

@@ -14,6 +14,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"go.uber.org/zap"
@@ -26,6 +27,9 @@ import (
 // brokenVariable names a file. While it exists, a child fails before it is ready.
 const brokenVariable = "SUPERVISE_TEST_BROKEN"
 
+// tickVariable, if set, shortens the watchdog.
+const tickVariable = "SUPERVISE_TEST_TICK"
+
 // softLimit is the parent's limit on descriptors when it starts. Each child stores more.
 const softLimit = 64
 
@@ -36,6 +40,9 @@ func TestMain(m *testing.M) {
 	case supervise.IsChild():
 		err = child()
 	case os.Getenv(brokenVariable) != "":
+		if tick, err := time.ParseDuration(os.Getenv(tickVariable)); err == nil {
+			*supervise.Tick = tick
+		}
 		err = supervise.Run(zap.NewNop())
 	default:
 		m.Run()
@@ -88,8 +95,16 @@ func child() error {
 		return err
 	}
 	fmt.Printf("%d generation %d inherited %q\n", os.Getpid(), generation[0], inherited)
-	<-terminated
-	return nil
+	limit, err := daemon.SdWatchdogEnabled(false)
+	for err == nil {
+		select {
+		case <-terminated:
+			return nil
+		case <-time.After(limit / 4):
+			_, err = daemon.SdNotify(false, daemon.SdNotifyWatchdog)
+		}
+	}
+	return err
 }
 
 type parent struct {
@@ -177,6 +192,19 @@ func TestDescriptorsSurviveRestartsCrashesAndABadUpgrade(t *testing.T) {
 	if rest, _ := io.ReadAll(p.lines); len(rest) > 0 {
 		t.Errorf("after SIGTERM: %s", rest)
 	}
+	must(t, p.Wait())
+}
+
+func TestHungChildIsReplaced(t *testing.T) {
+	const tick = 200 * time.Millisecond
+	t.Setenv(tickVariable, tick.String())
+	t.Setenv("WATCHDOG_PID", "1") // as under a manager that watches the parent
+	p := startParent(t, filepath.Join(t.TempDir(), "broken"))
+	pid := p.expectChild(t, 1)
+	time.Sleep(15 * tick)
+	must(t, syscall.Kill(pid, syscall.SIGSTOP)) // It fails if the healthy child was ended.
+	p.expectChild(t, 2)
+	must(t, p.Process.Signal(syscall.SIGTERM))
 	must(t, p.Wait())
 }
 
