@@ -22,6 +22,8 @@ contents:
   - {src: deploy/grafana/dashboard.json, dst: /usr/share/npid/dashboard.json}
   - {src: test/fio/*.fio, dst: /usr/share/npid/fio/}
   - {src: docs/*, dst: /usr/share/doc/npid/docs/}
+  # What the manual links to.
+  - {src: deploy/npid.*, dst: /usr/share/doc/npid/deploy/}
   - {src: README.md, dst: /usr/share/doc/npid/README.md}
   - {src: LICENSE, dst: /usr/share/doc/npid/copyright}
 scripts:
