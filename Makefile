@@ -8,10 +8,14 @@ MODULE := github.com/npid-project/npid
 GO_BUILD := CGO_ENABLED=0 go build -ldflags '-X $(MODULE)/internal/version.release=$(VERSION)'
 
 # Tools are pinned here, which keeps them out of the module's requirements.
-LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
-BUF := go run github.com/bufbuild/buf/cmd/buf@v1.75.0
+LINT_VERSION := 2.12.2
+BUF_VERSION := 1.66.0
+GRPCURL_VERSION := 1.9.3
+PREBUILT := $(CURDIR)/bin/prebuilt
+LINT := $(or $(wildcard $(PREBUILT)/bin/golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION))
+BUF := $(or $(wildcard $(PREBUILT)/bin/buf),go run github.com/bufbuild/buf/cmd/buf@v$(BUF_VERSION))
 NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
-export PATH := $(CURDIR)/bin/tools:$(PATH)
+export PATH := $(CURDIR)/bin/tools:$(PREBUILT)/bin:$(PATH)
 
 # "make lint" runs go vet once for all of these.
 GO_TEST := go test -vet=off
@@ -20,10 +24,21 @@ DATA_PATH := ./accel/... ./bdev/... ./crypto ./npi/... ./nvme ./nvmf/... ./tcp/.
 SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
 SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
 
-.PHONY: build test test-race test-arm64 test-purego test-lookaside test-system test-lab lint generate check-generated fuzz bench packages clean
+.PHONY: build prebuilt-tools precompile test test-race test-arm64 test-purego test-lookaside test-system test-lab lint generate check-generated fuzz bench packages clean
 
 build:
 	$(GO_BUILD) -o bin/ ./cmd/...
+
+# Optional: it saves the minutes that compiling these tools takes.
+prebuilt-tools:
+	micromamba create -q -y -p $(PREBUILT) -c conda-forge golangci-lint=$(LINT_VERSION) buf=$(BUF_VERSION) grpcurl=$(GRPCURL_VERSION)
+
+# Fills Go's cache for test-race, test-arm64 and packages.
+precompile:
+	$(GO_TEST) -race -exec true ./...
+	GOARCH=arm64 $(GO_TEST) -exec true $(DATA_PATH)
+	GOARCH=arm64 go build ./...
+	$(NFPM) --version
 
 test:
 	go test ./...
@@ -44,7 +59,7 @@ test-lookaside:
 
 # Needs root, fio, openssl, iproute2, nftables and prometheus.
 test-system:
-	GOBIN=$(CURDIR)/bin/tools go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
+	test -x $(PREBUILT)/bin/grpcurl || GOBIN=$(CURDIR)/bin/tools go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v$(GRPCURL_VERSION)
 	$(GO_TEST) -tags system -run '^($(SYSTEM_TESTS))$$' $(sort $(dir $(SYSTEM_FILES)))
 
 # Needs root the first time, to build the lab.
