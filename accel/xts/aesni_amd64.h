@@ -1,7 +1,8 @@
 // The body of an AES-NI kernel. aesni_amd64.s defines its macros.
 
 	NO_LOCAL_POINTERS
-	LOAD_BATCH(128)
+	LOAD_BATCH
+	PLACE_MASKS(128)
 	FIRST_KEY(TEMP)
 	MOVOU (KEYS)(TEMP*1), X9
 	MOVOU (16*14)(KEYS), X10

@@ -12,7 +12,7 @@ const batchUnits = 16
 
 // batch is the argument of an assembly kernel.
 //
-// A kernel works in chunks of 8 or 16 blocks. During one chunk's AES rounds it
+// A kernel works in chunks of 8 to 32 blocks. During one chunk's AES rounds it
 // prepares the next chunk's masks and, if it digests, takes the CRC of the chunk before.
 type batch struct {
 	dst, src  *byte
@@ -25,7 +25,7 @@ type batch struct {
 // assembly is the kernel on the CPU's AES instructions.
 type assembly struct {
 	forward, inverse, tweak schedule
-	wide                    bool // use 256-bit registers
+	registerBits            int // Only amd64 has a choice.
 }
 
 func newAssembly(key, key2 []byte) *assembly {

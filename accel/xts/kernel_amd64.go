@@ -8,25 +8,38 @@ func assemblyImplementations() (list []implementation) {
 	if !cpu.X86.HasAES || !cpu.X86.HasSSE42 {
 		return nil
 	}
+	withRegisters := func(bits int) func(key, key2 []byte) kernel {
+		return func(key, key2 []byte) kernel {
+			a := newAssembly(key, key2)
+			a.registerBits = bits
+			return a
+		}
+	}
 	// Package cpu reports these two only together with AVX-512.
 	const vaes, vpclmulqdq = 1 << 9, 1 << 10
 	if cpu.X86.HasAVX2 && cpu.X86.HasPCLMULQDQ && extendedFeatures()&(vaes|vpclmulqdq) == vaes|vpclmulqdq {
-		list = append(list, implementation{"vaes", func(key, key2 []byte) kernel {
-			a := newAssembly(key, key2)
-			a.wide = true
-			return a
-		}})
+		if cpu.X86.HasAVX512F && cpu.X86.HasAVX512BW {
+			list = append(list, implementation{"vaes512", withRegisters(512)})
+		}
+		list = append(list, implementation{"vaes", withRegisters(256)})
 	}
-	return append(list, implementation{"aesni", func(key, key2 []byte) kernel { return newAssembly(key, key2) }})
+	return append(list, implementation{"aesni", withRegisters(128)})
 }
 
+// runBatch calls directly: through a table, b would escape to the heap.
 func (a *assembly) runBatch(m mode, b *batch) {
-	switch {
-	case a.wide && m == encrypt:
+	switch bits := a.registerBits; {
+	case bits == 512 && m == encrypt:
+		encryptVAES512(&a.forward, b)
+	case bits == 512 && m == decrypt:
+		decryptVAES512(&a.inverse, b)
+	case bits == 512:
+		encryptDigestVAES512(&a.forward, b)
+	case bits == 256 && m == encrypt:
 		encryptVAES(&a.forward, b)
-	case a.wide && m == decrypt:
+	case bits == 256 && m == decrypt:
 		decryptVAES(&a.inverse, b)
-	case a.wide:
+	case bits == 256:
 		encryptDigestVAES(&a.forward, b)
 	case m == encrypt:
 		encryptAESNI(&a.forward, b)
@@ -57,3 +70,12 @@ func decryptVAES(s *schedule, b *batch)
 
 //go:noescape
 func encryptDigestVAES(s *schedule, b *batch)
+
+//go:noescape
+func encryptVAES512(s *schedule, b *batch)
+
+//go:noescape
+func decryptVAES512(s *schedule, b *batch)
+
+//go:noescape
+func encryptDigestVAES512(s *schedule, b *batch)

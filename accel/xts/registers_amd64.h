@@ -11,21 +11,41 @@
 #define NEXT   R10 // the next chunk's
 #define CRC    R11
 #define BEHIND R12 // the chunk being digested
+#define CRC2   R13 // of that chunk's second half, in the VAES kernels
 
-// LOAD_BATCH sets the registers above from KEYS and BATCH. The frame must hold
-// two chunks and 32 bytes for alignment. The first chunk has nothing behind it,
-// so it digests the key schedule, and DIGESTED discards the result.
-#define LOAD_BATCH(chunk) \
+// LOAD_BATCH sets the registers above from KEYS and BATCH. The first chunk has nothing
+// behind it, so it digests the key schedules, and DIGESTED discards the result.
+#define LOAD_BATCH \
 	MOVQ batch_src(BATCH), SRC;        \
 	MOVQ batch_dst(BATCH), DST;        \
 	MOVQ batch_size(BATCH), END;       \
 	ADDQ SRC, END;                     \
 	MOVQ batch_unitBytes(BATCH), LEFT; \
 	LEAQ batch_seeds(BATCH), SEED;     \
-	LEAQ 31(SP), NEXT;                 \
-	ANDQ $~31, NEXT;                   \
-	LEAQ chunk(NEXT), MASKS;           \
 	MOVQ KEYS, BEHIND
+
+// PLACE_MASKS needs a frame of two chunks, and 32 bytes for alignment.
+#define PLACE_MASKS(chunk) \
+	LEAQ 31(SP), NEXT; \
+	ANDQ $~31, NEXT;   \
+	LEAQ chunk(NEXT), MASKS
+
+// DIGEST_HALVES takes 16 bytes from each half of a chunk: one chain of CRC32Q is slower than VAES.
+#define DIGEST_HALVES(at, half) \
+	CRC32Q (at)(BEHIND), CRC;       \
+	CRC32Q (at+half)(BEHIND), CRC2; \
+	CRC32Q (at+8)(BEHIND), CRC;     \
+	CRC32Q (at+half+8)(BEHIND), CRC2
+
+// JOIN_DIGESTS moves CRC past the second half, adds CRC2 and clears it. It overwrites x.
+#define JOIN_DIGESTS(skip, x) \
+	VMOVD      CRC, x;         \
+	VPCLMULQDQ $0, skip, x, x; \
+	VMOVQ      x, TEMP;        \
+	XORL       CRC, CRC;       \
+	CRC32Q     TEMP, CRC;      \
+	XORL       CRC2, CRC;      \
+	XORL       CRC2, CRC2
 
 #define DIGESTED \
 	CMPQ    DST, batch_dst(BATCH); \

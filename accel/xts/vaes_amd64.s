@@ -13,7 +13,6 @@
 #define BASE    Y12 // the next chunk's first mask, in both lanes
 #define SWAPPED Y13 // BASE with its 64-bit halves exchanged
 #define FIRST   Y14 // the first round key
-#define CRC2    R13
 #define TEMP    R15
 
 #define LANES(table, i, a, b) \
@@ -98,28 +97,13 @@ TEXT ·encryptVAES(SB), 0, $544-16
 	VZEROUPPER
 	RET
 
-// One chain of CRC32Q is slower than the cipher, so each half of a chunk has its own.
 #undef DIGEST
 #define DIGESTING
-#define DIGEST(i) \
-	CRC32Q (16*i)(BEHIND), CRC;      \
-	CRC32Q (16*i+128)(BEHIND), CRC2; \
-	CRC32Q (16*i+8)(BEHIND), CRC;    \
-	CRC32Q (16*i+136)(BEHIND), CRC2
+#define DIGEST(i) DIGEST_HALVES(16*i, 128)
 
 // x^(8*128-33) modulo Castagnoli's polynomial, reflected.
 DATA skip128<>+0(SB)/8, $0x0d3b6092
 GLOBL skip128<>(SB), RODATA|NOPTR, $16
-
-// JOIN_DIGESTS moves CRC past the second half, adds CRC2 and clears it.
-#define JOIN_DIGESTS \
-	VMOVD      CRC, X10;                    \
-	VPCLMULQDQ $0, skip128<>(SB), X10, X10; \
-	VMOVQ      X10, TEMP;                   \
-	XORL       CRC, CRC;                    \
-	CRC32Q     TEMP, CRC;                   \
-	XORL       CRC2, CRC;                   \
-	XORL       CRC2, CRC2
 
 // func encryptDigestVAES(s *schedule, b *batch)
 TEXT ·encryptDigestVAES(SB), 0, $544-16
@@ -128,7 +112,7 @@ TEXT ·encryptDigestVAES(SB), 0, $544-16
 #include "vaes_amd64.h"
 	DIGEST(0); DIGEST(1); DIGEST(2); DIGEST(3)
 	DIGEST(4); DIGEST(5); DIGEST(6); DIGEST(7)
-	JOIN_DIGESTS
+	JOIN_DIGESTS(skip128<>(SB), X10)
 	MOVL CRC, batch_crc(BATCH)
 	VZEROUPPER
 	RET

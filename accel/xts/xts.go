@@ -54,7 +54,7 @@ type implementation struct {
 // implementations lists those that this CPU can run, fastest first.
 var implementations = append(assemblyImplementations(), implementation{"portable", newPortable})
 
-// Implementation names the kernel in use: vaes, aesni, armv8 or portable.
+// Implementation names the kernel in use: vaes512, vaes, aesni, armv8 or portable.
 func Implementation() string { return implementations[0].name }
 
 // NewKey expands key, which encrypts data, and key2, which encrypts tweaks.
