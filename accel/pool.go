@@ -47,8 +47,7 @@ func (p *Pool) Get(size int) []byte {
 		return nil
 	}
 	buffer := p.pop(class)
-	p.stats.UsedBytes += cap(buffer)
-	p.stats.PeakBytes = max(p.stats.PeakBytes, p.stats.UsedBytes)
+	p.use(cap(buffer))
 	return buffer[:size]
 }
 
@@ -77,14 +76,41 @@ func (p *Pool) grow(class int) bool {
 	if p.stats.UsedBytes+size > p.limitBytes {
 		return false
 	}
-	for other := range p.free {
-		for p.ownedBytes+size > p.limitBytes && len(p.free[other]) > 0 {
-			p.ownedBytes -= cap(p.pop(other))
+	p.own(size)
+	p.free[class] = append(p.free[class], make([]byte, size))
+	return true
+}
+
+func (p *Pool) own(size int) {
+	for class := range p.free {
+		for p.ownedBytes+size > p.limitBytes && len(p.free[class]) > 0 {
+			p.ownedBytes -= cap(p.pop(class))
 		}
 	}
 	p.ownedBytes += size
-	p.free[class] = append(p.free[class], make([]byte, size))
+}
+
+// Reserve counts memory of the caller's own against the limit, until Unreserve. It
+// refuses to take the pool past half full, so that it never makes Get wait for long.
+func (p *Pool) Reserve(size int) bool {
+	if p.stats.UsedBytes+size > p.limitBytes/2 {
+		return false
+	}
+	p.own(size)
+	p.use(size)
 	return true
+}
+
+// Unreserve undoes a Reserve.
+func (p *Pool) Unreserve(size int) {
+	p.ownedBytes -= size
+	p.stats.UsedBytes -= size
+	p.returned = true
+}
+
+func (p *Pool) use(size int) {
+	p.stats.UsedBytes += size
+	p.stats.PeakBytes = max(p.stats.PeakBytes, p.stats.UsedBytes)
 }
 
 // Wait has w resumed, once, from a Poll after the next Put.

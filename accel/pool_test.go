@@ -94,3 +94,23 @@ func TestPoolMustHoldTheLargestBuffer(t *testing.T) {
 		t.Error("accepted a pool that could leave a request waiting for ever")
 	}
 }
+
+func TestReservationsLeaveHalfThePool(t *testing.T) {
+	channel, err := accel.NewChannel(accel.Inline(), 4*accel.MaxBufferBytes, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	pool := channel.Pool()
+	if !pool.Reserve(2*accel.MaxBufferBytes) || pool.Reserve(1) {
+		t.Fatal("reservations do not stop at half")
+	}
+	if first, second := pool.Get(accel.MaxBufferBytes), pool.Get(accel.MaxBufferBytes); first == nil || second == nil || pool.Get(1) != nil {
+		t.Fatal("buffers do not fill just the other half")
+	}
+	resumed := false
+	pool.Wait(&accel.Waiter{Resume: func() { resumed = pool.Get(1) != nil }})
+	pool.Unreserve(accel.MaxBufferBytes)
+	if channel.Poll(); !resumed {
+		t.Error("the waiter got no buffer")
+	}
+}

@@ -17,4 +17,7 @@
 // goes back to the pool once the socket and the accel driver are both done
 // with it, so an idle queue holds none. A pooled buffer is never kept while
 // waiting for another, and what cannot wait does not come from the pool.
+//
+// While a queue sends large batches it uses buffers of its own instead, counted
+// against the pool, and lends their pages to the kernel to save a copy.
 package tcp

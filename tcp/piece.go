@@ -25,6 +25,9 @@ type buffer struct {
 	bytes []byte
 	users int
 	input bool
+
+	lendable bool // it is the queue's own mapping, not the pool's
+	spoiled  bool // the kernel may never stop reading it
 }
 
 // takeBuffer returns a buffer with one user, or nil if the pool is empty.
@@ -45,7 +48,9 @@ func (q *Queue) release(b *buffer) {
 	if b.input {
 		q.in.buffers--
 	}
-	if b != &q.in.reserve {
+	if b.lendable {
+		q.putLendable(b)
+	} else if b != &q.in.reserve {
 		q.pool.Put(b.bytes)
 		b.bytes = nil
 		q.freeBuffers = append(q.freeBuffers, b)
@@ -62,11 +67,12 @@ type piece struct {
 	buffer *buffer
 	block  *block
 
-	next    *piece // in the output
+	next    *piece // in the output, and then among its slot's lent PDUs
 	frame   pdu.Frame
 	start   int // in buffer, of what the socket has not taken
 	end     int
 	running bool
+	lent    bool // the socket took some of it by reference
 }
 
 // role says what to do when a piece's sequence completes.
@@ -84,7 +90,7 @@ func (q *Queue) takePiece(r role, s *slot, b *buffer) *piece {
 	if p.done == nil {
 		p.done = func(err error) { q.sequenceDone(p, err) }
 	}
-	p.role, p.slot, p.buffer = r, s, b
+	p.role, p.slot, p.buffer, p.lent = r, s, b, false
 	if b != nil {
 		b.users++
 	}

@@ -29,8 +29,9 @@ type Queue struct {
 	oldest, newest *slot         // of those in use
 	deadline       time.Duration // of the oldest
 
-	out output
-	in  input
+	out     output
+	in      input
+	lending lending
 
 	freePieces  []*piece
 	freeBuffers []*buffer
@@ -62,6 +63,7 @@ func newQueue(config queueConfig) *Queue {
 	}
 	q.job.Run = q.run
 	q.timer = q.poller.NewTimer(q.checkDeadline)
+	q.lending.timer = q.poller.NewTimer(q.reviewLending)
 	q.out.waiter.Resume = q.run
 	q.in.waiter.Resume = q.resumeInput
 	return q
@@ -223,8 +225,11 @@ func (q *Queue) fail(err error) {
 	q.timer.Stop()
 	q.pool.Leave(&q.out.waiter)
 	q.pool.Leave(&q.in.waiter)
+	q.stopLending()
 	for i := range q.slots {
-		if s := &q.slots[i]; s.command != nil {
+		s := &q.slots[i]
+		q.recall(s, false)
+		if s.command != nil {
 			q.quiesce(s)
 			q.finish(s.command, s.result())
 			s.command = nil

@@ -42,7 +42,7 @@ func (q *Queue) send() {
 		return
 	}
 	q.write()
-	if o.head == nil {
+	if o.head == nil && !q.fillsOn() {
 		q.releaseOutput()
 	}
 	// When the driver or the socket is what holds things up, that one resumes us.
@@ -52,12 +52,21 @@ func (q *Queue) send() {
 	q.updateWatch()
 }
 
+// fillsOn reports whether the next batch should go behind this one, in a buffer that lent PDUs hold anyway.
+func (q *Queue) fillsOn() bool {
+	b := q.out.buffer
+	return b != nil && b.lendable && b.users > 1 && q.lending.pipe != nil
+}
+
 // room returns space for a PDU with dataBytes, or nil after joining the line for a buffer.
 func (q *Queue) room(dataBytes int) []byte {
 	o := &q.out
-	if o.buffer == nil || bufferBytes-o.used < pdu.MaxDataOffset+dataBytes+pdu.DigestBytes {
+	if o.buffer == nil || len(o.buffer.bytes)-o.used < pdu.MaxDataOffset+dataBytes+pdu.DigestBytes {
 		q.releaseOutput()
-		if o.buffer = q.takeBuffer(false); o.buffer == nil {
+		if o.buffer = q.takeLendable(); o.buffer == nil {
+			o.buffer = q.takeBuffer(false)
+		}
+		if o.buffer == nil {
 			q.pool.Wait(&o.waiter)
 			return nil
 		}
@@ -100,11 +109,15 @@ func (q *Queue) dropCapsule(s *slot) {
 
 // write offers the socket every PDU up to the first that is not ready.
 func (q *Queue) write() {
-	vectors, total := q.out.gather()
-	taken := 0
+	vectors, total, lendable := q.out.gather()
+	taken, lent := 0, total >= lendBytes && q.lendsNext() && lendable
 	if total > 0 {
 		var err error
-		taken, err = q.socket.Writev(vectors)
+		if lent {
+			taken, err = q.lending.pipe.lend(vectors)
+		} else {
+			taken, err = q.socket.Writev(vectors)
+		}
 		clear(vectors)
 		if err != nil && !errors.Is(err, unix.EAGAIN) {
 			q.out.markSent(taken)
@@ -113,12 +126,12 @@ func (q *Queue) write() {
 		}
 		q.out.blocked = taken < total
 	}
-	q.advance(taken)
+	q.advance(taken, lent)
 }
 
 // gather joins neighbouring PDUs, so that a batch is usually one vector.
-func (o *output) gather() (vectors [][]byte, total int) {
-	vectors = o.vectors[:0]
+func (o *output) gather() (vectors [][]byte, total int, lendable bool) {
+	vectors, lendable = o.vectors[:0], true
 	for p := o.head; p != nil && !p.running && len(vectors) < maxVectors; {
 		b, start, end := p.buffer, p.start, p.end
 		for p = p.next; p != nil && !p.running && p.buffer == b && p.start == end; p = p.next {
@@ -127,9 +140,10 @@ func (o *output) gather() (vectors [][]byte, total int) {
 		if start < end {
 			vectors = append(vectors, b.bytes[start:end])
 			total += end - start
+			lendable = lendable && b.lendable
 		}
 	}
-	return vectors, total
+	return vectors, total, lendable
 }
 
 // markSent notes the commands among the last bytes that a failing socket took.
@@ -143,13 +157,13 @@ func (o *output) markSent(bytes int) {
 }
 
 // advance retires the bytes that the socket took, and any empty PDUs among them.
-func (q *Queue) advance(taken int) {
+func (q *Queue) advance(taken int, lent bool) {
 	o := &q.out
 	o.bytes -= taken
 	for p := o.head; p != nil && !p.running; p = o.head {
 		s := p.slot
 		if n := min(taken, p.end-p.start); n > 0 {
-			s.sent, s.capsule = true, nil
+			s.sent, s.capsule, p.lent = true, nil, p.lent || lent
 			p.start += n
 			taken -= n
 			o.midPDU = p.start < p.end
@@ -158,7 +172,11 @@ func (q *Queue) advance(taken int) {
 			return
 		}
 		o.head = p.next
-		q.freePiece(p)
+		if p.lent {
+			p.next, s.lent = s.lent, p
+		} else {
+			q.freePiece(p)
+		}
 		s.unsent--
 		q.settle(s)
 	}

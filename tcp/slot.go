@@ -18,6 +18,7 @@ type slot struct {
 type slotUse struct {
 	command      *Command // nil once withdrawn
 	capsule      *piece   // until its first byte is sent
+	lent         *piece   // PDUs that the kernel may still read
 	older, newer *slot
 
 	size      int
@@ -72,6 +73,9 @@ func (q *Queue) settle(s *slot) {
 	}
 	if s.command != nil {
 		q.finish(s.command, s.result())
+	}
+	if s.lent != nil {
+		q.recall(s, s.status.Code() == nvme.Success)
 	}
 	if s.spilled != nil {
 		spillBuffers.Put(s.spilled)
