@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/url"
 	"time"
 
 	"github.com/npid-project/npid/internal/host"
@@ -102,8 +103,11 @@ func (d *daemon) pester(ctx context.Context) (err error) {
 	return err
 }
 
+// scrape asks for gzip as Prometheus does, and spares the load's CPU the unpacking.
 func scrape(client *http.Client) error {
-	response, err := client.Get("http://npid/metrics")
+	response, err := client.Do(&http.Request{
+		URL: &url.URL{Scheme: "http", Host: "npid", Path: "/metrics"}, Header: http.Header{"Accept-Encoding": {"gzip"}},
+	})
 	if err != nil {
 		return err
 	}
