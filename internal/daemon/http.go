@@ -3,6 +3,7 @@ package daemon
 import (
 	"context"
 	"fmt"
+	"net"
 	"net/http"
 	"net/http/pprof"
 	"time"
@@ -36,6 +37,7 @@ func (d *Daemon) serveHTTP() {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(d.metrics, promhttp.HandlerOpts{
 		ErrorLog: errorLog, ErrorHandling: promhttp.ContinueOnError, MaxRequestsInFlight: maxScrapes,
+		DisableCompression: isLocal(d.httpListener.Addr()), // Without a network it only costs CPU time.
 	}))
 	mux.HandleFunc("GET /healthz", d.answerHealth)
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
@@ -55,6 +57,11 @@ func (d *Daemon) serveHTTP() {
 	server := &http.Server{Handler: mux, ErrorLog: errorLog, ReadHeaderTimeout: handshakeTimeout, IdleTimeout: 5 * time.Minute}
 	go d.serve("metrics", func() error { return server.Serve(d.httpListener) })
 	d.atStop(func() { server.Close() })
+}
+
+func isLocal(address net.Addr) bool {
+	tcp, ok := address.(*net.TCPAddr)
+	return !ok || tcp.IP.IsLoopback()
 }
 
 func (d *Daemon) answerHealth(w http.ResponseWriter, r *http.Request) {

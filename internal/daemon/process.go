@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"runtime"
 	"time"
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
@@ -15,11 +16,16 @@ import (
 	"github.com/npid-project/npid/internal/fdstore"
 )
 
+// heapFloorBytes spaces collections out. Each one stops the pollers twice, and with
+// a heap as small as ours every few scrapes would cause one.
+const heapFloorBytes = 8 << 20
+
 // Run makes this process the daemon until ctx ends, and reports to the service manager if it has one.
 func Run(ctx context.Context, c *config.Config, log *zap.Logger) error {
 	if err := forbidCoreDumps(); err != nil {
 		return fmt.Errorf("turn core dumps off: %w", err)
 	}
+	defer runtime.KeepAlive(make([]byte, heapFloorBytes)) // It is never touched, so never resident.
 	descriptors, err := fdstore.FromEnvironment()
 	if err != nil {
 		log.Warn("some of what the last process left is lost", zap.Error(err))

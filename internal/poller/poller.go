@@ -12,6 +12,7 @@ package poller
 import (
 	"cmp"
 	"fmt"
+	"os"
 	"runtime"
 	"sync/atomic"
 	"time"
@@ -113,11 +114,16 @@ func pin(cpus []int) error {
 	if len(cpus) == 0 {
 		return nil
 	}
-	runtime.LockOSThread() // Never unlocked, so the thread ends with the poller.
-	var set unix.CPUSet
+	var set, process unix.CPUSet
 	for _, cpu := range cpus {
 		set.Set(cpu)
 	}
+	// A process that was started on just these CPUs needs no lock, which has a price: Go preempts
+	// a busy goroutine every 10 ms, and a locked one then waits for another thread to hand it back.
+	if unix.SchedGetaffinity(os.Getpid(), &process) == nil && process == set && runtime.NumCPU() == set.Count() {
+		return nil
+	}
+	runtime.LockOSThread() // Never unlocked, so the thread ends with the poller.
 	if err := unix.SchedSetaffinity(0, &set); err != nil {
 		return fmt.Errorf("pin poller to CPUs %v: %w", cpus, err)
 	}
