@@ -52,7 +52,10 @@ func (l *load) busy() (busy time.Duration) {
 
 // measure formats the volume, calls run, and checks what that has left there.
 func (l *load) measure(w *workload, tweaks layout, run func() error) (s sample, err error) {
-	l.poller.Call(func() { l.target.volume.format(tweaks, w.ioBytes) })
+	l.poller.Call(func() {
+		l.target.volume.format(tweaks, w.ioBytes)
+		l.target.lendsReads = w.writePercent == 0
+	})
 	runtime.GC()
 	defer debug.SetGCPercent(debug.SetGCPercent(-1)) // Our own collector would stall the load, and that would count against the subject.
 	busy, start := l.busy(), time.Now()

@@ -32,6 +32,7 @@ type target struct {
 	volume      *volume
 	listener    int
 	port        int
+	lendsReads  bool // the run has no writes, so the volume can be sent by reference
 	controllers uint16
 	connections map[*connection]struct{}
 	err         error // the first breach of the protocol
@@ -98,6 +99,7 @@ type connection struct {
 	headers  []byte
 	gathered int // how much of headers is in vectors
 	vectors  []unix.Iovec
+	lender   *lender
 	backlog  []byte // a private copy of what the socket has refused, or of admin answers
 }
 
@@ -105,6 +107,7 @@ func (c *connection) close() {
 	if _, open := c.connections[c]; open {
 		delete(c.connections, c)
 		c.watch.Stop()
+		c.lender.close()
 		unix.Close(c.fd)
 		c.fd = -1
 	}
@@ -170,35 +173,40 @@ func (c *connection) initialize(wire []byte) error {
 	return err
 }
 
-// send makes one system call.
+// send offers the socket one batch.
 func (c *connection) send() {
 	var err error
 	switch {
 	case c.fd < 0:
 		return
+	case c.lender.holdsAny():
+		err = c.lender.flush(c.fd)
 	case len(c.backlog) > 0:
 		var n int
 		n, err = sendSome(c.fd, c.backlog)
 		c.backlog = c.backlog[n:]
 	case len(c.answers) > 0:
-		c.gather()
-		err = c.sendVectors()
+		if c.gather() >= lendBytes && c.lendsReads {
+			err = c.lendVectors()
+		} else {
+			err = c.sendVectors()
+		}
 	}
 	switch {
 	case err != nil:
 		c.close()
-	case len(c.backlog) > 0 || len(c.answers) > 0:
+	case c.lender.holdsAny() || len(c.backlog) > 0 || len(c.answers) > 0:
 		c.watch.Want(poller.Readable | poller.Writable)
 	default:
 		c.watch.Want(poller.Readable)
 	}
 }
 
-// gather lays out the next batch. Reads go straight from the volume.
-func (c *connection) gather() {
+// gather lays out the next batch, and returns how much data it has. Reads go straight from the volume.
+func (c *connection) gather() (bytes int) {
 	c.headers, c.vectors, c.gathered = c.headers[:0], c.vectors[:0], 0
 	taken := 0
-	for bytes := 0; taken < min(len(c.answers), queueEntries) && bytes < targetSendBytes; taken++ {
+	for ; taken < min(len(c.answers), queueEntries) && bytes < targetSendBytes; taken++ {
 		a := &c.answers[taken]
 		transfer := pdu.Transfer{CID: a.cid, Length: uint32(a.length)}
 		switch a.opcode {
@@ -219,6 +227,7 @@ func (c *connection) gather() {
 	}
 	c.addVector(c.headers[c.gathered:])
 	c.answers = append(c.answers[:0], c.answers[taken:]...)
+	return bytes
 }
 
 func (c *connection) spare() []byte { return c.headers[len(c.headers):cap(c.headers)] }
