@@ -1,14 +1,13 @@
 package accel
 
 import (
-	"hash/crc32"
 	"runtime/debug"
+
+	"github.com/npid-project/npid/internal/crc32c"
 )
 
 // pieceBytes is how much is moved before it is digested: source and result both fit a level 1 cache.
 const pieceBytes = 16 << 10
-
-var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // Inline returns the driver that runs each sequence at once, on the caller's core.
 func Inline() Driver { return inlineDriver{} }
@@ -48,7 +47,7 @@ func (w *software) run(s *Sequence, some stages) (err error) {
 			return err
 		}
 	case digests:
-		s.crc = crc32.Update(0, castagnoli, s.buffer)
+		s.crc = crc32c.Update(0, s.buffer)
 	}
 	if digests && s.checks && s.crc != s.wantCRC {
 		return ErrDigest
@@ -83,7 +82,7 @@ func (w *software) toBuffer(s *Sequence, digests bool) error {
 			s.cipher.apply(s.cipherOp, dst, src, offset)
 		}
 		if digests {
-			crc = crc32.Update(crc, castagnoli, dst)
+			crc = crc32c.Update(crc, dst)
 		}
 		offset += len(dst)
 	}

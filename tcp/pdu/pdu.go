@@ -14,7 +14,8 @@ package pdu
 import (
 	"encoding/binary"
 	"fmt"
-	"hash/crc32"
+
+	"github.com/npid-project/npid/internal/crc32c"
 )
 
 // Type is the first byte of a PDU. Hosts send the even types, controllers the odd.
@@ -155,9 +156,6 @@ type Transfer struct {
 }
 
 // Digest is the CRC-32C of data, as both digests use it.
-func Digest(data []byte) uint32 { return crc32.Update(0, castagnoli, data) }
+func Digest(data []byte) uint32 { return crc32c.Update(0, data) }
 
-var (
-	castagnoli = crc32.MakeTable(crc32.Castagnoli)
-	le         = binary.LittleEndian
-)
+var le = binary.LittleEndian
