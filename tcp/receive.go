@@ -18,6 +18,7 @@ const (
 	windowBytes    = maxTransferBytes + lookaheadBytes
 	moveBytes      = 2 * lookaheadBytes
 
+	cacheLineBytes  = 64
 	readsPerTurn    = 4
 	maxInputBuffers = 4 // counting those that the driver still works on
 )
@@ -76,7 +77,7 @@ func (q *Queue) readOnce() (filled bool) {
 func (q *Queue) prepareInput() bool {
 	in := &q.in
 	if b := in.buffer; b != nil {
-		if in.start == 0 || in.end-in.start > moveBytes || b.users > 1 && in.end < windowBytes/2 {
+		if in.start < cacheLineBytes || in.end-in.start > moveBytes || b.users > 1 && in.end < windowBytes/2 {
 			return true
 		}
 		in.headerBytes = copy(in.header[:], b.bytes[in.start:in.end])
@@ -86,7 +87,9 @@ func (q *Queue) prepareInput() bool {
 		return false
 	}
 	in.buffers++
-	in.end = copy(in.buffer.bytes, in.header[:in.headerBytes])
+	// If the first PDU has data, this aligns it, which the kernel's copy and our own passes all gain from.
+	in.start = -q.rx.Layout(pdu.TypeC2HData, 1).DataOffset & (cacheLineBytes - 1)
+	in.end = in.start + copy(in.buffer.bytes[in.start:], in.header[:in.headerBytes])
 	in.headerBytes = 0
 	return true
 }
