@@ -2,6 +2,7 @@ package sma
 
 import (
 	"bytes"
+	"crypto/rand"
 	"errors"
 	"os"
 	"path/filepath"
@@ -10,42 +11,39 @@ import (
 	"go.uber.org/zap"
 )
 
-const (
-	// keptFile, in the marker folder, says that its marks go back to the last process.
-	keptFile = "kept"
-	// bootFile, in the state folder, tells a run folder that a reboot emptied from one that was removed.
-	bootFile = "boot_id"
-)
+// stampFile holds a boot id and a random token. The state folder and the marker
+// folder have the same one for as long as no process has used one without the other.
+const stampFile = "stamp"
 
-// bootID is nil if the kernel does not say.
-func bootID() []byte {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	return id
+func (m *Model) stampPaths() (ofState, ofMarks string) {
+	return filepath.Join(m.config.StateDir, stampFile), filepath.Join(m.config.RunDir, markerFolder, stampFile)
 }
 
-// lostMarks reports whether the last process's marks are gone, and if so how long it has been dead, at least.
-func (m *Model) lostMarks() (lost bool, deadFor time.Duration) {
-	if _, err := os.Stat(filepath.Join(m.config.RunDir, markerFolder, keptFile)); err == nil {
-		return false, 0
+// checkMarks reports whether the last process's marks are gone, and if so how long it has been dead, at least.
+// Call settle once every volume that must be held has its mark.
+func (m *Model) checkMarks() (lost bool, deadFor time.Duration, settle func()) {
+	ofState, ofMarks := m.stampPaths()
+	// Whatever cannot be read errs towards a wait.
+	stamp, _ := os.ReadFile(ofState)
+	twin, _ := os.ReadFile(ofMarks)
+	bootID, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	lost = len(stamp) == 0 || !bytes.Equal(stamp, twin)
+	newBootID := !bytes.HasPrefix(stamp, bootID)
+
+	// It takes both to prove a reboot: some containers have boot ids of their own, and clocks are stepped.
+	if info, err := os.Stat(ofState); err == nil && newBootID && time.Since(info.ModTime()) > m.parts.Uptime {
+		deadFor = m.parts.Uptime
 	}
-	if m.ranInThisBoot() {
-		return true, 0
+	return lost, deadFor, func() {
+		if lost || newBootID {
+			m.restamp(append(bootID, rand.Text()...))
+		}
 	}
-	return true, m.parts.Uptime
 }
 
-func (m *Model) ranInThisBoot() bool {
-	last, _ := os.ReadFile(filepath.Join(m.config.StateDir, bootFile))
-	return bytes.Equal(last, bootID())
-}
-
-// keepMarks is called once every volume that must be held has its mark.
-func (m *Model) keepMarks() {
-	err := os.WriteFile(filepath.Join(m.config.RunDir, markerFolder, keptFile), nil, 0o600)
-	if !m.ranInThisBoot() { // The file needs no sync: only a reboot can lose it.
-		err = errors.Join(err, os.WriteFile(filepath.Join(m.config.StateDir, bootFile), bootID(), 0o600))
-	}
-	if err != nil {
-		m.log.Warn("cannot record this start, so the next may misjudge whether writes can still land", zap.Error(err))
+func (m *Model) restamp(stamp []byte) {
+	ofState, ofMarks := m.stampPaths()
+	if err := errors.Join(os.WriteFile(ofState, stamp, 0o600), os.WriteFile(ofMarks, stamp, 0o600)); err != nil {
+		m.log.Warn("cannot record this start, so the next will hold every volume for its fence time", zap.Error(err))
 	}
 }

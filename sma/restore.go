@@ -46,7 +46,7 @@ func Open(parts Parts, state *store.State) (*Model, error) {
 		deviceName, _, _ := strings.Cut(name, ".")
 		adopted[deviceName] = true
 	}
-	marksLost, deadFor := m.lostMarks()
+	marksLost, deadFor, settleMarks := m.checkMarks()
 	var starting errgroup.Group
 	starting.SetLimit(startingDevices)
 	for _, d := range m.allDevices() {
@@ -54,10 +54,7 @@ func Open(parts Parts, state *store.State) (*Model, error) {
 			unlock, _ := m.lock(m.ctx, d.name) // A detach must not end before it can tell whether the device has a host.
 			defer unlock()
 			for _, v := range m.volumesOf(d) {
-				if marksLost && deadFor < v.fenceTime() {
-					v.marker.put(fenced, true)
-				}
-				m.restoreVolume(v, adopted[d.name])
+				m.restoreVolume(v, adopted[d.name], marksLost && deadFor < v.fenceTime())
 			}
 			if _, err := m.start(d, d.record.Spec); err != nil {
 				m.log.Error("a stored device cannot start; create it again to retry", zap.String("device", d.name), zap.Error(d.frontErr))
@@ -69,7 +66,7 @@ func Open(parts Parts, state *store.State) (*Model, error) {
 		})
 	}
 	_ = starting.Wait()
-	m.keepMarks()
+	settleMarks()
 	m.dropLeftovers()
 	return m, nil
 }
@@ -133,7 +130,8 @@ func (v *volume) fenceTime() time.Duration {
 var errNoKey = errors.New("its key is not stored; unlock it, or attach it again")
 
 // restoreVolume opens a volume, or leaves it locked, or carries on with its detach.
-func (m *Model) restoreVolume(v *volume, adopted bool) {
+// unsure means that writes may still land, whatever the marks say.
+func (m *Model) restoreVolume(v *volume, adopted, unsure bool) {
 	unlock, _ := m.lock(m.ctx, v.id) // Nobody can close the model yet.
 	defer unlock()
 	secrets, err := m.parts.Store.Unseal(v.record.Spec.Id, v.record.Sealed)
@@ -142,7 +140,7 @@ func (m *Model) restoreVolume(v *volume, adopted bool) {
 	}
 	// An adopted function knows which writes were in flight, and fences only those.
 	replayed := adopted && err == nil && !v.record.Detaching
-	if v.marker.has(fenced) || v.marker.has(written) && !replayed {
+	if unsure || v.marker.has(fenced) || v.marker.has(written) && !replayed {
 		v.heldUntil = m.started.Add(v.fenceTime())
 		v.log.Info("holding I/O until the last process's writes can no longer land", zap.Time("until", v.heldUntil))
 		v.marker.put(fenced, true)

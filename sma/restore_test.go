@@ -221,9 +221,16 @@ func TestDetachWaitsOutAWriteEvenAcrossARestart(t *testing.T) {
 func (r rig) reboot(uptime time.Duration) {
 	r.Stop()
 	must(r.t, os.RemoveAll(r.Config.RunDir))
-	must(r.t, os.WriteFile(filepath.Join(r.Config.StateDir, "boot_id"), []byte("an earlier one"), 0o600))
+	r.stamp(time.Now().Add(-uptime - time.Second))
 	r.Options.Uptime = uptime
 	r.Start()
+}
+
+// stamp makes it seem that the daemon last started at the given time, under another boot id.
+func (r rig) stamp(at time.Time) {
+	path := filepath.Join(r.Config.StateDir, "stamp")
+	must(r.t, os.WriteFile(path, []byte("another"), 0o600))
+	must(r.t, os.Chtimes(path, at, at))
 }
 
 func TestVolumeIsHeldWhenTheNotesOnItsWritesAreLost(t *testing.T) {
@@ -233,6 +240,22 @@ func TestVolumeIsHeldWhenTheNotesOnItsWritesAreLost(t *testing.T) {
 	}{
 		"reboot longer than the fence":  {func(r rig) { r.reboot(2 * time.Hour) }, false},
 		"reboot shorter than the fence": {func(r rig) { r.reboot(time.Minute) }, true},
+		"container with a boot id of its own": {func(r rig) {
+			r.reboot(2 * time.Hour)
+			r.Stop()
+			must(r.t, os.RemoveAll(r.Config.RunDir))
+			r.stamp(time.Now())
+			r.Start()
+		}, true},
+		"another run folder used meanwhile": {func(r rig) {
+			r.reboot(2 * time.Hour)
+			first := r.Config.RunDir
+			for _, folder := range []string{first + "2", first} {
+				r.Stop()
+				r.Config.RunDir = folder
+				r.Start()
+			}
+		}, true},
 		"run folder removed": {func(r rig) {
 			r.reboot(2 * time.Hour)
 			r.Stop()
