@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -20,9 +21,9 @@ type keeper struct {
 	folder string // only we may enter it, so only our children can write to the socket
 	stored []storedFD
 	ready  bool
-	// silentTicks counts the parent's own waits since the child last spoke, so
+	// silence adds up the parent's own waits since the watchdog was fed, so
 	// that a container that was frozen whole does not look hung when it thaws.
-	silentTicks int
+	silence time.Duration
 }
 
 type storedFD struct {
@@ -77,7 +78,7 @@ func (k *keeper) handle(message string, fds []int) {
 	name := fields["FDNAME"]
 	k.ready = k.ready || fields["READY"] == "1"
 	if fields["READY"] == "1" || fields["WATCHDOG"] == "1" {
-		k.silentTicks = 0
+		k.silence = 0
 	}
 	if fields["FDSTOREREMOVE"] == "1" {
 		k.remove(func(s storedFD) bool { return s.name == name })

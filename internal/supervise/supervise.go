@@ -29,6 +29,8 @@ const (
 	maxDelay    = 2 * time.Second
 	// watchdogTicks leaves a successor time to answer within Linux's 30-second I/O timeout.
 	watchdogTicks = 10
+	// startTicks is the limit until a child is ready, as in systemd.
+	startTicks = 90
 )
 
 // tick is the longest that the parent waits before it looks at its child. Tests shorten it.
@@ -112,7 +114,7 @@ func nextDelay(last time.Duration, wasReady bool, lived time.Duration, exit erro
 
 // runChild starts a child and returns how it ended.
 func (s *supervisor) runChild() error {
-	s.keeper.ready = false
+	s.keeper.ready, s.keeper.silence = false, 0
 	environment, files := s.keeper.inheritance()
 	pid, err := syscall.ForkExec(s.path, os.Args, &syscall.ProcAttr{
 		Env: environment, Files: files,
@@ -139,7 +141,7 @@ func (s *supervisor) runChild() error {
 		case endChild:
 			killAt = time.Now().Add(stopTimeout)
 			_ = unix.Kill(pid, unix.SIGTERM)
-		case s.keeper.ready && s.keeper.silentTicks >= watchdogTicks:
+		case s.keeper.ready && s.keeper.silence >= watchdogTicks*tick, s.keeper.silence >= startTicks*tick:
 			s.log.Error("the daemon hangs; killing it", zap.Int("pid", pid))
 			killAt = time.Now()
 			_ = unix.Kill(pid, unix.SIGKILL)
@@ -154,9 +156,9 @@ func (s *supervisor) await(timeout time.Duration) (endChild bool) {
 		{Fd: int32(s.keeper.socket), Events: unix.POLLIN},
 		{Fd: int32(s.signals.readEnd), Events: unix.POLLIN},
 	}
-	if n, err := unix.Poll(fds, int(timeout.Milliseconds())); n == 0 && err == nil { // An interruption only makes us look early.
-		s.keeper.silentTicks++
-	}
+	start := time.Now()
+	_, _ = unix.Poll(fds, int(timeout.Milliseconds())) // An interruption only makes us look early.
+	s.keeper.silence += min(time.Since(start), timeout)
 	s.receive()
 	for _, received := range s.signals.read() {
 		endChild = endChild || received != syscall.SIGCHLD
