@@ -24,32 +24,26 @@ const (
 // only by this queue, whose target could see nothing there that is not meant
 // for it. In any other case it is unmapped, and the kernel keeps the old pages.
 type lending struct {
-	pipe    *splicer // nil unless the queue lends
-	refused bool     // for good
-	recent  bool     // there was a large batch since the timer was set
-	timer   *poller.Timer
-	free    []*buffer
+	pipe   *splicer // nil unless the queue lends
+	recent bool     // there was a large batch since the timer was set
+	timer  *poller.Timer
+	free   []*buffer
 }
 
 // lendsNext reports whether a large batch can be lent, and prepares to if that is new.
 func (q *Queue) lendsNext() bool {
 	l := &q.lending
 	l.recent = true
-	if l.pipe != nil || l.refused {
-		return l.pipe != nil
-	}
-	if socket, ok := q.socket.(*kernelSocket); ok {
-		l.pipe, _ = newSplicer(socket.fd) // Copying always works.
-	}
-	if l.refused = l.pipe == nil; !l.refused {
+	if socket, ok := q.socket.(*kernelSocket); ok && !l.timer.IsSet() {
+		l.pipe, _ = newSplicer(socket.fd) // Copying always works. The timer paces the attempts.
 		l.timer.Reset(lendingLingers)
 	}
-	return !l.refused
+	return l.pipe != nil
 }
 
 // reviewLending lets an idle queue hold no memory.
 func (q *Queue) reviewLending() {
-	if l := &q.lending; l.recent {
+	if l := &q.lending; l.recent && l.pipe != nil {
 		l.recent = false
 		l.timer.Reset(lendingLingers)
 		return
