@@ -26,13 +26,7 @@ type lendingRig struct {
 
 func newLendingRig(t *testing.T, s shape) *lendingRig {
 	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
-	defer listener.Close()
-	near, err := net.Dial("tcp", listener.Addr().String())
-	must(t, err)
-	far, err := listener.Accept()
-	must(t, err)
+	near, far := loopbackPair(t)
 	must(t, far.(*net.TCPConn).SetReadBuffer(192<<10))
 	must(t, near.(*net.TCPConn).SetWriteBuffer(64<<10)) // so that it often takes only part of a batch
 	host, err := detach(near)

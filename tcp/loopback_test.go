@@ -136,14 +136,21 @@ func TestSocketsLingerForNoTime(t *testing.T) {
 	}
 }
 
-func TestKernelSocketGathers(t *testing.T) {
+// loopbackPair returns both ends of a TCP connection.
+func loopbackPair(t *testing.T) (conn, peer net.Conn) {
+	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	must(t, err)
 	defer listener.Close()
-	conn, err := net.Dial("tcp", listener.Addr().String())
+	conn, err = net.Dial("tcp", listener.Addr().String())
 	must(t, err)
-	peer, err := listener.Accept()
+	peer, err = listener.Accept()
 	must(t, err)
+	return conn, peer
+}
+
+func TestKernelSocketGathers(t *testing.T) {
+	conn, peer := loopbackPair(t)
 	defer peer.Close()
 	socket, err := detach(conn)
 	must(t, err)

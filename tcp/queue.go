@@ -66,6 +66,7 @@ func newQueue(config queueConfig) *Queue {
 	q.lending.timer = q.poller.NewTimer(q.reviewLending)
 	q.out.waiter.Resume = q.run
 	q.in.waiter.Resume = q.resumeInput
+	q.in.origin = -q.rx.Layout(pdu.TypeC2HData, 1).DataOffset & (cacheLineBytes - 1)
 	return q
 }
 

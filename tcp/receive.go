@@ -29,6 +29,9 @@ type input struct {
 	start, end int
 	need       int // the length of the PDU at start, as far as it is known
 
+	// origin is where a buffer's first PDU goes. It aligns any data, which the kernel's copy and our own passes all gain from.
+	origin int
+
 	// header keeps the start of a PDU while there is no buffer.
 	header      [moveBytes]byte
 	headerBytes int
@@ -87,8 +90,7 @@ func (q *Queue) prepareInput() bool {
 		return false
 	}
 	in.buffers++
-	// If the first PDU has data, this aligns it, which the kernel's copy and our own passes all gain from.
-	in.start = -q.rx.Layout(pdu.TypeC2HData, 1).DataOffset & (cacheLineBytes - 1)
+	in.start = in.origin
 	in.end = in.start + copy(in.buffer.bytes[in.start:], in.header[:in.headerBytes])
 	in.headerBytes = 0
 	return true

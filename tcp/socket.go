@@ -37,6 +37,16 @@ type Detacher interface {
 // maxVectors is the most buffers in one Writev.
 const maxVectors = 16
 
+// ioVectors is buffers as a system call takes them.
+type ioVectors [maxVectors]unix.Iovec
+
+func (v *ioVectors) set(buffers [][]byte) {
+	for i, buffer := range buffers {
+		v[i].Base = &buffer[0]
+		v[i].SetLen(len(buffer))
+	}
+}
+
 // detach takes conn away from the Go runtime's poller.
 func detach(conn net.Conn) (Socket, error) {
 	if own, ok := conn.(Detacher); ok {
@@ -65,7 +75,7 @@ type kernelSocket struct {
 	fd      int
 	watch   *poller.Watch
 	message unix.Msghdr
-	vectors [maxVectors]unix.Iovec
+	vectors ioVectors
 }
 
 func (s *kernelSocket) Watch(p *poller.Poller, ready func(poller.Ready)) (err error) {
@@ -91,10 +101,7 @@ func (s *kernelSocket) Writev(buffers [][]byte) (int, error) {
 			uintptr(s.fd), uintptr(unsafe.Pointer(&buffers[0][0])), uintptr(len(buffers[0])), unix.MSG_NOSIGNAL, 0, 0)
 		return transferred(n, errno)
 	}
-	for i, buffer := range buffers {
-		s.vectors[i].Base = &buffer[0]
-		s.vectors[i].SetLen(len(buffer))
-	}
+	s.vectors.set(buffers)
 	s.message.Iov = &s.vectors[0]
 	s.message.SetIovlen(len(buffers))
 	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&s.message)), unix.MSG_NOSIGNAL)

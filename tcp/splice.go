@@ -16,7 +16,7 @@ type splicer struct {
 	socket  int
 	pipe    [2]int
 	null    int
-	vectors [maxVectors]unix.Iovec
+	vectors ioVectors
 }
 
 func newSplicer(socket int) (_ *splicer, err error) {
@@ -61,10 +61,7 @@ func (s *splicer) lend(buffers [][]byte) (taken int, err error) {
 }
 
 func (s *splicer) fill(buffers [][]byte) (int, error) {
-	for i, buffer := range buffers {
-		s.vectors[i].Base = &buffer[0]
-		s.vectors[i].SetLen(len(buffer))
-	}
+	s.vectors.set(buffers)
 	n, _, errno := unix.RawSyscall6(unix.SYS_VMSPLICE,
 		uintptr(s.pipe[1]), uintptr(unsafe.Pointer(&s.vectors[0])), uintptr(len(buffers)), unix.SPLICE_F_NONBLOCK, 0, 0)
 	clear(s.vectors[:len(buffers)])
