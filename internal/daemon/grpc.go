@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"fmt"
-	"net"
 	"time"
 
 	"go.uber.org/zap"
@@ -42,8 +41,8 @@ func (d *Daemon) listenGRPC() (serve func(), err error) {
 		if err != nil {
 			return nil, fmt.Errorf("gRPC: %w", err)
 		}
-		if tcp, ok := listener.Addr().(*net.TCPAddr); ok && settings.TLS == nil && !tcp.IP.IsLoopback() {
-			d.log.Warn("anyone who can reach this address controls the daemon, and keys cross the network in the clear", zap.Stringer("grpc", tcp))
+		if settings.TLS == nil && !isLocal(listener.Addr()) {
+			d.log.Warn("anyone who can reach this address controls the daemon, and keys cross the network in the clear", zap.Stringer("grpc", listener.Addr()))
 		}
 		d.grpcListeners = append(d.grpcListeners, listener)
 	}

@@ -3,7 +3,6 @@ package daemon
 import (
 	"context"
 	"fmt"
-	"net"
 	"net/http"
 	"net/http/pprof"
 	"time"
@@ -57,11 +56,6 @@ func (d *Daemon) serveHTTP() {
 	server := &http.Server{Handler: mux, ErrorLog: errorLog, ReadHeaderTimeout: handshakeTimeout, IdleTimeout: 5 * time.Minute}
 	go d.serve("metrics", func() error { return server.Serve(d.httpListener) })
 	d.atStop(func() { server.Close() })
-}
-
-func isLocal(address net.Addr) bool {
-	tcp, ok := address.(*net.TCPAddr)
-	return !ok || tcp.IP.IsLoopback()
 }
 
 func (d *Daemon) answerHealth(w http.ResponseWriter, r *http.Request) {

@@ -63,6 +63,12 @@ func abandoned(path string) bool {
 	return errors.Is(err, syscall.ECONNREFUSED)
 }
 
+// isLocal reports whether only this machine can reach a listener.
+func isLocal(address net.Addr) bool {
+	tcp, ok := address.(*net.TCPAddr)
+	return !ok || tcp.IP.IsLoopback()
+}
+
 func addressOf(listener net.Listener) string {
 	if address := listener.Addr(); address.Network() == "unix" {
 		return "unix:" + address.String()
