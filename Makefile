@@ -20,7 +20,7 @@ export PATH := $(CURDIR)/bin/tools:$(PREBUILT)/bin:$(PATH)
 # "make lint" runs go vet once for all of these.
 GO_TEST := go test -vet=off
 DATA_PATH := ./accel/... ./bdev/... ./crypto ./npi/... ./nvme ./nvmf/... ./tcp/... \
-	./internal/crc32c ./internal/fdstore ./internal/poller ./internal/windowfile ./test/conformance ./test/stack
+	./internal/crc32c ./handover ./poller ./internal/windowfile ./test/conformance ./test/stack
 SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
 SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
 

@@ -10,8 +10,8 @@ import (
 	"errors"
 
 	"github.com/npid-project/npid/accel"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // MaxTransferBytes is the longest read or write. Every device takes it, and splits it if it must.

@@ -14,9 +14,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/accel"
-	"github.com/npid-project/npid/internal/poller"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 const (

@@ -6,8 +6,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/accel"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // Open implements Device.

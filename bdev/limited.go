@@ -3,8 +3,8 @@ package bdev
 import (
 	"time"
 
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // The directions, which wait apart so that a limit on one does not hold up the other.

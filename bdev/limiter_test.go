@@ -5,9 +5,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/npid-project/npid/internal/poller"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 const ioBytes = 4096

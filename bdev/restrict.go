@@ -1,8 +1,8 @@
 package bdev
 
 import (
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // Restrictions are what Restrict takes away.

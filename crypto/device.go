@@ -13,8 +13,8 @@ import (
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/accel/xts"
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // maxBlocks keeps every layout's tweaks distinct, whatever size a target claims.

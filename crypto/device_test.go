@@ -17,9 +17,9 @@ import (
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/crypto"
-	"github.com/npid-project/npid/internal/poller"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 var layouts = []crypto.Layout{crypto.Plain64, crypto.JoinNegLBA, crypto.Incr512FullLBA, crypto.Incr512UpperLBA, crypto.SPDKSoftware}

@@ -10,9 +10,9 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/npid-project/npid/internal/fdstore"
-	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/nvmf"
+	"github.com/npid-project/npid/poller"
 )
 
 // Sizes and limits of a function.
@@ -38,7 +38,7 @@ type Config struct {
 	Pollers   []*poller.Poller // those that I/O queues are spread over
 	Home      *poller.Poller   // runs the registers and the admin queue; default: the first
 	MaxQueues int              // I/O queue pairs; default: MaxQueues. An adopted function keeps its own.
-	Store     fdstore.Store    // default: fdstore.None
+	Store     handover.Store   // default: handover.None
 	Log       *zap.Logger      // default: none
 }
 
@@ -88,7 +88,7 @@ func NewFunction(config Config) (*Function, error) {
 	}
 	config.Home = cmp.Or(config.Home, config.Pollers[0])
 	config.MaxQueues = cmp.Or(config.MaxQueues, MaxQueues)
-	config.Store = cmp.Or(config.Store, fdstore.None)
+	config.Store = cmp.Or(config.Store, handover.None)
 	config.Log = limitLog(cmp.Or(config.Log, zap.NewNop())).With(zap.String("function", config.Name))
 
 	f := &Function{config: config, log: config.Log}

@@ -4,7 +4,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/poller"
 )
 
 // Host is what a link tells a function about the host at its other end. Its

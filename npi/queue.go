@@ -5,9 +5,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"
+	"github.com/npid-project/npid/poller"
 )
 
 // mode is what a completion queue may do. It only moves forwards.

@@ -12,10 +12,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/accel"
-	"github.com/npid-project/npid/internal/fdstore"
-	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/npi/internal/npitest"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 const (
@@ -37,7 +37,7 @@ type rig struct {
 	now    time.Duration
 
 	// These are replaced when the daemon restarts.
-	store   *fdstore.Memory
+	store   *handover.Memory
 	pollers []*poller.Poller
 	f       *Function
 
@@ -96,7 +96,7 @@ func equal[T comparable](t testing.TB, what string, got, want T) {
 func newRig(t testing.TB, options ...func(*rig)) *rig {
 	t.Helper()
 	core, logs := observer.New(zap.InfoLevel)
-	r := &rig{TB: t, device: npitest.NewDevice(t), logs: logs, log: zap.New(core), store: fdstore.NewMemory(), ram: newFile(t, ramBytes)}
+	r := &rig{TB: t, device: npitest.NewDevice(t), logs: logs, log: zap.New(core), store: handover.NewMemory(), ram: newFile(t, ramBytes)}
 	r.host.Interrupt = func(_ *poller.Poller, vector int) { r.interrupts[vector]++ }
 	for _, option := range options {
 		option(r)

@@ -10,11 +10,11 @@ import (
 	"unsafe"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/nvmf/internal/devicetest"
+	"github.com/npid-project/npid/poller"
 )
 
 func TestSubsystemNames(t *testing.T) {

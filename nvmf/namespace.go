@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // inactiveNamespace answers a valid NSID that has no namespace. Invalid Namespace is for an NSID that never can have one.

@@ -5,8 +5,8 @@ import (
 
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // Transport is the way by which a request came. It is called on the request's poller.

@@ -10,11 +10,11 @@ import (
 
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/nvmf/internal/devicetest"
+	"github.com/npid-project/npid/poller"
 )
 
 const (

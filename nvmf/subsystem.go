@@ -14,8 +14,8 @@ import (
 	"unicode/utf8"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // MaxNamespaces is the highest NSID. It is small because firmware identifies every NSID in turn.

@@ -12,7 +12,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/npid-project/npid/crypto"
-	"github.com/npid-project/npid/internal/store"
+	"github.com/npid-project/npid/internal/control/store"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 	smapb "github.com/npid-project/npid/proto/sma"
 	nvmfpb "github.com/npid-project/npid/proto/sma/nvmf"

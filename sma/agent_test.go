@@ -21,9 +21,9 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"github.com/npid-project/npid/crypto"
-	"github.com/npid-project/npid/internal/config"
+	"github.com/npid-project/npid/internal/control/config"
+	"github.com/npid-project/npid/internal/control/qmp/qmptest"
 	"github.com/npid-project/npid/internal/daemon/daemontest"
-	"github.com/npid-project/npid/internal/qmp/qmptest"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 	smapb "github.com/npid-project/npid/proto/sma"
 	nvmftcppb "github.com/npid-project/npid/proto/sma/nvmf_tcp"

@@ -13,7 +13,7 @@ import (
 
 	"github.com/npid-project/npid/bdev/remote"
 	"github.com/npid-project/npid/crypto"
-	"github.com/npid-project/npid/internal/store"
+	"github.com/npid-project/npid/internal/control/store"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 

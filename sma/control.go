@@ -13,8 +13,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/npid-project/npid/accel/xts"
-	"github.com/npid-project/npid/internal/datapath"
-	"github.com/npid-project/npid/internal/store"
+	"github.com/npid-project/npid/internal/control/datapath"
+	"github.com/npid-project/npid/internal/control/store"
 	"github.com/npid-project/npid/internal/version"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )

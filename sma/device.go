@@ -16,7 +16,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/store"
+	"github.com/npid-project/npid/internal/control/store"
 	"github.com/npid-project/npid/nvmf"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )

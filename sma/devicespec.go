@@ -10,7 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/npid-project/npid/internal/config"
+	"github.com/npid-project/npid/internal/control/config"
 	"github.com/npid-project/npid/npi"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"

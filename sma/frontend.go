@@ -10,7 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/npid-project/npid/internal/store"
+	"github.com/npid-project/npid/internal/control/store"
 	"github.com/npid-project/npid/npi"
 	"github.com/npid-project/npid/npi/vfiouser"
 	"github.com/npid-project/npid/npi/window"

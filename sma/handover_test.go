@@ -9,23 +9,23 @@ import (
 
 	"google.golang.org/grpc/codes"
 
+	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/internal/daemon/daemontest"
-	"github.com/npid-project/npid/internal/fdstore"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
-func (r rig) keeper() *fdstore.Memory { return r.Options.Store.(*fdstore.Memory) }
+func (r rig) keeper() *handover.Memory { return r.Options.Store.(*handover.Memory) }
 
 // stopForGood is a stop under a keeper: the daemon prepares for a successor, and the keeper then drops everything.
 func (r rig) stopForGood() {
 	r.Stop()
 	r.keeper().Close()
-	r.Options.Store = fdstore.NewMemory()
+	r.Options.Store = handover.NewMemory()
 }
 
 func TestKeyThatIsNotStoredLastsUntilAStop(t *testing.T) {
 	r := newRig(t, 1)
-	r.Options.Store, r.Config.Keys.Storage = fdstore.NewMemory(), "none"
+	r.Options.Store, r.Config.Keys.Storage = handover.NewMemory(), "none"
 	device := r.Start().Create(function(0), r.Volume(0))
 	written, read := bytes.Repeat([]byte("kept"), 1024), make([]byte, 4096)
 	for range 2 { // with the key from the attach, and then from an unlock
@@ -58,7 +58,7 @@ func TestKeyThatIsNotStoredLastsUntilAStop(t *testing.T) {
 func TestRunFolderOfAStoppedDaemonHasNoDataAndServesAgain(t *testing.T) {
 	for _, transport := range []npidv1.Transport{npidv1.Transport_TRANSPORT_VFIO_USER, npidv1.Transport_TRANSPORT_WINDOW} {
 		r := newRig(t, 1)
-		r.Options.Store = fdstore.NewMemory()
+		r.Options.Store = handover.NewMemory()
 		spec := function(0)
 		spec.GetPcie().Transport = transport
 		device := r.Start().Create(spec, r.Volume(0))
@@ -83,7 +83,7 @@ func TestRunFolderOfAStoppedDaemonHasNoDataAndServesAgain(t *testing.T) {
 
 func TestWriteLeftForASuccessorIsWaitedOutAfterAStop(t *testing.T) {
 	r := newRig(t, 1)
-	r.Options.Store, r.Config.DrainTimeout = fdstore.NewMemory(), 0
+	r.Options.Store, r.Config.DrainTimeout = handover.NewMemory(), 0
 	r.stickWrite()
 	r.stopForGood()
 	if r.Start(); r.volume(0).Fences == 0 {
@@ -93,7 +93,7 @@ func TestWriteLeftForASuccessorIsWaitedOutAfterAStop(t *testing.T) {
 
 func TestNamespaceIDIsNotReusedAfterARestart(t *testing.T) {
 	r := newRig(t, 2)
-	r.Options.Store = fdstore.NewMemory()
+	r.Options.Store = handover.NewMemory()
 	device := r.Start().Create(function(0), r.Volume(0))
 	r.Host(device)
 	must(t, r.detach(device.Handle, r.parameters(0).VolumeId))

@@ -10,8 +10,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/npid-project/npid/internal/fdstore"
-	"github.com/npid-project/npid/internal/store"
+	"github.com/npid-project/npid/handover"
+	"github.com/npid-project/npid/internal/control/store"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
@@ -22,7 +22,7 @@ func (v *volume) heldKeyName() string { return "key." + v.id.String() }
 
 // holdKey does nothing for a volume whose key is stored.
 func (m *Model) holdKey(v *volume, secrets store.Secrets) error {
-	if v.record.Spec.Encryption.GetKeyStorage() != npidv1.KeyStorage_KEY_STORAGE_NONE || m.parts.Descriptors == fdstore.None {
+	if v.record.Spec.Encryption.GetKeyStorage() != npidv1.KeyStorage_KEY_STORAGE_NONE || m.parts.Descriptors == handover.None {
 		return nil
 	}
 	text, _ := json.Marshal(store.Secrets{Key: secrets.Key, Key2: secrets.Key2}) // Strings always marshal.
@@ -33,7 +33,7 @@ func (m *Model) holdKey(v *volume, secrets store.Secrets) error {
 	return nil
 }
 
-func putSealed(descriptors fdstore.Store, name string, content []byte) error {
+func putSealed(descriptors handover.Store, name string, content []byte) error {
 	fd, err := unix.MemfdCreate("npid-key", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return err

@@ -9,7 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/poller"
 )
 
 // markerFolder, in the run folder, has an empty file for each mark of each volume.

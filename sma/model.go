@@ -27,11 +27,11 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/npid-project/npid/bdev/remote"
-	"github.com/npid-project/npid/internal/config"
-	"github.com/npid-project/npid/internal/datapath"
-	"github.com/npid-project/npid/internal/fdstore"
-	"github.com/npid-project/npid/internal/qmp"
-	"github.com/npid-project/npid/internal/store"
+	"github.com/npid-project/npid/handover"
+	"github.com/npid-project/npid/internal/control/config"
+	"github.com/npid-project/npid/internal/control/datapath"
+	"github.com/npid-project/npid/internal/control/qmp"
+	"github.com/npid-project/npid/internal/control/store"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 	smapb "github.com/npid-project/npid/proto/sma"
 )
@@ -41,7 +41,7 @@ type Parts struct {
 	Config      *config.Config // checked
 	Log         *zap.Logger
 	Store       *store.Store
-	Descriptors fdstore.Store
+	Descriptors handover.Store
 	DataPath    *datapath.DataPath
 	Fabric      *remote.Fabric
 	Uptime      time.Duration // of the machine; no more than the truth

@@ -15,9 +15,9 @@ import (
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/status"
 
-	"github.com/npid-project/npid/internal/config"
-	"github.com/npid-project/npid/internal/qmp"
-	"github.com/npid-project/npid/internal/store"
+	"github.com/npid-project/npid/internal/control/config"
+	"github.com/npid-project/npid/internal/control/qmp"
+	"github.com/npid-project/npid/internal/control/store"
 	"github.com/npid-project/npid/nvmf/tcptarget"
 )
 

@@ -13,12 +13,12 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/handover"
+	"github.com/npid-project/npid/internal/control/store"
 	"github.com/npid-project/npid/internal/daemon/daemontest"
-	"github.com/npid-project/npid/internal/fdstore"
-	"github.com/npid-project/npid/internal/poller"
-	"github.com/npid-project/npid/internal/store"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf/tcptarget"
+	"github.com/npid-project/npid/poller"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
@@ -143,14 +143,14 @@ func TestDeviceThatCannotStartStaysUntilItCan(t *testing.T) {
 
 func TestLeftoversAreDropped(t *testing.T) {
 	r := newRig(t, 0)
-	r.Options.Store = fdstore.NewMemory()
+	r.Options.Store = handover.NewMemory()
 	r.Start()
 	device := r.Create(function(0), nil)
 	r.Stop()
 	// As if the daemon had died between starting the device and storing it.
 	must(t, os.Remove(filepath.Join(r.Config.StateDir, store.FileName)))
 	r.Restart()
-	if left := r.Options.Store.(*fdstore.Memory).Len(); left != 0 || exists(filepath.Dir(device.Path)) {
+	if left := r.Options.Store.(*handover.Memory).Len(); left != 0 || exists(filepath.Dir(device.Path)) {
 		t.Errorf("%d descriptors, or the folder, are left", left)
 	}
 }
@@ -301,7 +301,7 @@ func TestVolumeIsNotHeldAfterACleanStop(t *testing.T) {
 func TestCrashHoldsAWrittenVolumeUnlessItsHostIsAdopted(t *testing.T) {
 	for _, hostStays := range []bool{true, false} {
 		r := newRig(t, 1)
-		r.Options.Store, r.Config.Fabric.Defaults.FenceTime = fdstore.NewMemory(), time.Hour
+		r.Options.Store, r.Config.Fabric.Defaults.FenceTime = handover.NewMemory(), time.Hour
 		device := r.Start().Create(function(0), r.Volume(0))
 		if hostStays {
 			r.Host(device)

@@ -7,7 +7,7 @@ import (
 	"github.com/google/uuid"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/npid-project/npid/internal/metrics"
+	"github.com/npid-project/npid/internal/control/metrics"
 	"github.com/npid-project/npid/nvmf"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )

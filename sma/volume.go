@@ -16,8 +16,8 @@ import (
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/bdev/remote"
 	"github.com/npid-project/npid/crypto"
-	"github.com/npid-project/npid/internal/config"
-	"github.com/npid-project/npid/internal/store"
+	"github.com/npid-project/npid/internal/control/config"
+	"github.com/npid-project/npid/internal/control/store"
 )
 
 // volume is a remote namespace, and its place in a device.

@@ -13,10 +13,9 @@ import (
 
 	"github.com/npid-project/npid/bdev/remote"
 	"github.com/npid-project/npid/crypto"
-	"github.com/npid-project/npid/internal/config"
-	"github.com/npid-project/npid/internal/dhchap"
-	"github.com/npid-project/npid/internal/nvmekey"
-	"github.com/npid-project/npid/internal/store"
+	"github.com/npid-project/npid/internal/control/config"
+	"github.com/npid-project/npid/internal/control/store"
+	"github.com/npid-project/npid/nvme/auth"
 	"github.com/npid-project/npid/nvmf"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
@@ -198,27 +197,27 @@ func parseKey(field string, secrets store.Secrets) (*crypto.Key, error) {
 }
 
 func parseAuth(field string, secrets store.Secrets) (_ *config.Auth, err error) {
-	auth := new(dhchap.Config)
-	if auth.HostSecret, err = nvmekey.ParseSecret(secrets.HostSecret); err != nil {
+	chap := new(auth.CHAP)
+	if chap.HostSecret, err = auth.ParseSecret(secrets.HostSecret); err != nil {
 		return nil, invalid(field+".host_secret", "%v", err)
 	}
 	if secrets.ControllerSecret != "" {
-		if auth.ControllerSecret, err = nvmekey.ParseSecret(secrets.ControllerSecret); err != nil {
+		if chap.ControllerSecret, err = auth.ParseSecret(secrets.ControllerSecret); err != nil {
 			return nil, invalid(field+".controller_secret", "%v", err)
 		}
 	}
-	if err := auth.Validate(); err != nil {
+	if err := chap.Validate(); err != nil {
 		return nil, invalid(field, "%v", err)
 	}
-	return &config.Auth{Loaded: auth}, nil
+	return &config.Auth{Loaded: chap}, nil
 }
 
 func parseTLS(field string, spec *npidv1.Tls, key string) (_ *config.TLS, err error) {
-	tls := &nvmekey.TLS{IdentityVersion: int(spec.IdentityVersion), Identity: spec.Identity}
+	tls := &auth.TLS{IdentityVersion: int(spec.IdentityVersion), Identity: spec.Identity}
 	if spec.LegacyLabels {
-		tls.Labels = nvmekey.Legacy
+		tls.Labels = auth.Legacy
 	}
-	if tls.Key, err = nvmekey.ParseTLSKey(key); err != nil {
+	if tls.Key, err = auth.ParseTLSKey(key); err != nil {
 		return nil, invalid(field+".key", "%v", err)
 	}
 	if err := tls.Validate(); err != nil {

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/npid-project/npid/accel"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 const (

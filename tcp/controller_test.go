@@ -13,10 +13,9 @@ import (
 	"time"
 
 	"github.com/npid-project/npid/accel"
-	"github.com/npid-project/npid/internal/dhchap"
-	"github.com/npid-project/npid/internal/nvmekey"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/nvme/auth"
+	"github.com/npid-project/npid/poller"
 	"github.com/npid-project/npid/tcp/pdu"
 )
 
@@ -111,8 +110,8 @@ func TestDeclinedDigestFollowsPolicy(t *testing.T) {
 	}
 }
 
-func testSecret(t *testing.T) *nvmekey.Secret {
-	secret, err := nvmekey.ParseSecret("DHHC-1:00:" + zeroKey + ":")
+func testSecret(t *testing.T) *auth.Secret {
+	secret, err := auth.ParseSecret("DHHC-1:00:" + zeroKey + ":")
 	must(t, err)
 	return secret
 }
@@ -140,13 +139,13 @@ func TestConnectErrors(t *testing.T) {
 		"secure channel":    {answer(nvme.Success, connectNeedsSecureChannel), ErrAuthentication},
 		"secret refused": {func(target *scriptedTarget, o *Options) {
 			answer(nvme.Success, connectNeedsAuthentication)(target, o)
-			o.Auth = &dhchap.Config{HostSecret: secret}
+			o.Auth = &auth.CHAP{HostSecret: secret}
 		}, ErrAuthentication},
 		"target will not prove itself": {func(_ *scriptedTarget, o *Options) {
-			o.Auth = &dhchap.Config{HostSecret: secret, ControllerSecret: secret}
+			o.Auth = &auth.CHAP{HostSecret: secret, ControllerSecret: secret}
 		}, ErrAuthentication},
 		"discovery will not prove itself": {func(_ *scriptedTarget, o *Options) {
-			o.SubNQN, o.Auth = nvme.DiscoveryNQN, &dhchap.Config{HostSecret: secret, ControllerSecret: secret}
+			o.SubNQN, o.Auth = nvme.DiscoveryNQN, &auth.CHAP{HostSecret: secret, ControllerSecret: secret}
 		}, ErrAuthentication},
 		"silent at Connect":  {func(target *scriptedTarget, _ *Options) { target.script = ignore(nvme.OpFabrics) }, ErrTimeout},
 		"silent at Identify": {func(target *scriptedTarget, _ *Options) { target.script = ignore(nvme.AdminIdentify) }, ErrTimeout},
@@ -169,10 +168,10 @@ func TestConnectErrors(t *testing.T) {
 
 func TestNoFallbackToPlaintext(t *testing.T) {
 	scripted(t, func(t *testing.T, target *scriptedTarget) {
-		key, err := nvmekey.ParseTLSKey("NVMeTLSkey-1:01:" + zeroKey + ":")
+		key, err := auth.ParseTLSKey("NVMeTLSkey-1:01:" + zeroKey + ":")
 		must(t, err)
 		o := target.options()
-		o.TLS = &nvmekey.TLS{Key: key}
+		o.TLS = &auth.TLS{Key: key}
 		if _, err := Connect(t.Context(), o); err == nil || len(target.seen(nvme.OpFabrics)) > 0 {
 			t.Errorf("a target without TLS got commands; the error is %v", err)
 		}

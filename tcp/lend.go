@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/poller"
 )
 
 const (

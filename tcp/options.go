@@ -10,9 +10,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/npid-project/npid/internal/dhchap"
-	"github.com/npid-project/npid/internal/nvmekey"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/nvme/auth"
 )
 
 const (
@@ -52,8 +51,8 @@ type Options struct {
 	// an I/O queue must be a syscall.Conn or a Detacher.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 
-	Auth *dhchap.Config // answers a target that asks for DH-HMAC-CHAP
-	TLS  *nvmekey.TLS   // if set, every connection uses TLS or fails
+	Auth *auth.CHAP // answers a target that asks for DH-HMAC-CHAP
+	TLS  *auth.TLS  // if set, every connection uses TLS or fails
 }
 
 // complete validates the options and fills in the defaults.

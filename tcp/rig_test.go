@@ -13,8 +13,8 @@ import (
 
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/accel/xts"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 	"github.com/npid-project/npid/tcp/pdu"
 )
 

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/npid-project/npid/internal/dhchap"
-	"github.com/npid-project/npid/internal/psktls"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/nvme/auth"
+	"github.com/npid-project/npid/tcp/internal/psktls"
 )
 
 // secure runs the TLS handshake, if the options have a key.
@@ -39,15 +39,15 @@ func (l *link) authenticate(o *Options) error {
 	step := func(name string, commandType uint8) func([]byte) error {
 		return func(message []byte) error {
 			command := fabrics(commandType)
-			command.CDW10 = uint32(dhchap.SecurityProtocol)<<24 | 1<<16 | 1<<8 // SECP, SPSP1 and SPSP0
+			command.CDW10 = uint32(auth.SecurityProtocol)<<24 | 1<<16 | 1<<8 // SECP, SPSP1 and SPSP0
 			command.CDW11 = uint32(len(message))
 			_, err := l.do(name, command, message)
 			return err
 		}
 	}
-	err := dhchap.Authenticate(*o.Auth, o.HostNQN, o.SubNQN,
+	err := auth.Authenticate(*o.Auth, o.HostNQN, o.SubNQN,
 		step("Authentication Send", nvme.FabricsAuthSend), step("Authentication Receive", nvme.FabricsAuthReceive))
-	if errors.Is(err, dhchap.ErrFailed) || isRefusal(err) {
+	if errors.Is(err, auth.ErrFailed) || isRefusal(err) {
 		return fmt.Errorf("%w: %w", ErrAuthentication, err)
 	}
 	return err

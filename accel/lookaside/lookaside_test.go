@@ -12,9 +12,9 @@ import (
 	"github.com/npid-project/npid/accel/lookaside"
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/crypto"
-	"github.com/npid-project/npid/internal/poller"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 func must[T any](value T, err error) T {

@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/npid-project/npid/internal/nvmekey"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/nvme/auth"
 )
 
 func (d *drive) wantPaths(ports ...*simPort) {
@@ -137,7 +137,7 @@ func TestUnprovenDiscoveryCannotLeadAwayFromTheKeys(t *testing.T) {
 		spec := discoverySpec(discovery)
 		spec.Settings = func(target Target) (settings Settings) {
 			if target.SubNQN == subNQN && target.Address == discovery.address {
-				settings.TLS = new(nvmekey.TLS)
+				settings.TLS = new(auth.TLS)
 			}
 			return settings
 		}

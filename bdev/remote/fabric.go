@@ -14,8 +14,8 @@ import (
 	"github.com/google/uuid"
 	"go.uber.org/zap"
 
-	"github.com/npid-project/npid/internal/linkwatch"
-	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/bdev/remote/linkwatch"
+	"github.com/npid-project/npid/poller"
 )
 
 var errClosed = fmt.Errorf("%w: the fabric is closed", ErrUnreachable)

@@ -16,7 +16,7 @@ import (
 	"github.com/google/uuid"
 	"go.uber.org/zap"
 
-	"github.com/npid-project/npid/internal/linkwatch"
+	"github.com/npid-project/npid/bdev/remote/linkwatch"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/tcp"
 )

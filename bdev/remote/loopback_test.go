@@ -8,10 +8,10 @@ import (
 
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/internal/target"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // patient keeps connections up on an overloaded machine.

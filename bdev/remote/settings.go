@@ -3,8 +3,7 @@ package remote
 import (
 	"time"
 
-	"github.com/npid-project/npid/internal/dhchap"
-	"github.com/npid-project/npid/internal/nvmekey"
+	"github.com/npid-project/npid/nvme/auth"
 	"github.com/npid-project/npid/tcp"
 )
 
@@ -35,8 +34,8 @@ type Settings struct {
 	AdminTimeout   time.Duration
 	CommandTimeout time.Duration
 	QueueDepth     int
-	Auth           *dhchap.Config
-	TLS            *nvmekey.TLS
+	Auth           *auth.CHAP
+	TLS            *auth.TLS
 }
 
 // provesTarget reports whether a connection fails unless the target shows that it has a key.

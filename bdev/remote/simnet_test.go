@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/poller"
 	"github.com/npid-project/npid/tcp"
 	"github.com/npid-project/npid/tcp/pdu"
 )

@@ -16,7 +16,7 @@ import (
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/crypto"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/nvme"
 )
 

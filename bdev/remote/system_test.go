@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/linkwatch"
+	"github.com/npid-project/npid/bdev/remote/linkwatch"
 	"github.com/npid-project/npid/internal/target"
 	"github.com/npid-project/npid/tcp"
 )

@@ -9,7 +9,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/poller"
 )
 
 // Volume is a remote namespace, as a block device.

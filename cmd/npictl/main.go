@@ -7,7 +7,7 @@ import (
 	"os/signal"
 	"syscall"
 
-	"github.com/npid-project/npid/internal/npictl"
+	"github.com/npid-project/npid/cmd/npictl/internal/npictl"
 )
 
 func main() {

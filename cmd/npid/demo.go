@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/npid-project/npid/internal/demo"
+	"github.com/npid-project/npid/cmd/npid/internal/demo"
 )
 
 func newDemoCommand() *cobra.Command {

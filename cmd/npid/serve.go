@@ -5,9 +5,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/npid-project/npid/internal/config"
+	"github.com/npid-project/npid/cmd/npid/internal/supervise"
+	"github.com/npid-project/npid/internal/control/config"
 	"github.com/npid-project/npid/internal/daemon"
-	"github.com/npid-project/npid/internal/supervise"
 )
 
 func newServeCommand() *cobra.Command {

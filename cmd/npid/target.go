@@ -12,7 +12,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
-	"github.com/npid-project/npid/internal/config"
+	"github.com/npid-project/npid/internal/control/config"
 	"github.com/npid-project/npid/internal/target"
 )
 

@@ -6,8 +6,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/npid-project/npid/cmd/npihost/internal/report"
 	"github.com/npid-project/npid/internal/host"
-	"github.com/npid-project/npid/internal/host/report"
 )
 
 // size is a flag in bytes, such as 512, 4k or 16MiB. Units are powers of 1024.

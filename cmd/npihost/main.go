@@ -12,8 +12,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/npid-project/npid/cmd/npihost/internal/report"
 	"github.com/npid-project/npid/internal/host"
-	"github.com/npid-project/npid/internal/host/report"
 )
 
 func main() {

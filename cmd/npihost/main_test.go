@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/npid-project/npid/cmd/npihost/internal/report"
 	"github.com/npid-project/npid/internal/host/hosttest"
-	"github.com/npid-project/npid/internal/host/report"
 	"github.com/npid-project/npid/nvme"
 )
 

@@ -19,13 +19,13 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/npid-project/npid/bdev/remote"
-	"github.com/npid-project/npid/internal/config"
-	"github.com/npid-project/npid/internal/datapath"
+	"github.com/npid-project/npid/bdev/remote/linkwatch"
+	"github.com/npid-project/npid/handover"
+	"github.com/npid-project/npid/internal/control/config"
+	"github.com/npid-project/npid/internal/control/datapath"
+	"github.com/npid-project/npid/internal/control/metrics"
+	"github.com/npid-project/npid/internal/control/store"
 	"github.com/npid-project/npid/internal/dirlock"
-	"github.com/npid-project/npid/internal/fdstore"
-	"github.com/npid-project/npid/internal/linkwatch"
-	"github.com/npid-project/npid/internal/metrics"
-	"github.com/npid-project/npid/internal/store"
 	"github.com/npid-project/npid/internal/version"
 	"github.com/npid-project/npid/sma"
 )
@@ -33,8 +33,8 @@ import (
 // Options is what a daemon takes from its process. The zero value is usable.
 type Options struct {
 	Log *zap.Logger
-	// Store, unless it is nil or fdstore.None, keeps hosts attached from one daemon to the next.
-	Store fdstore.Store
+	// Store, unless it is nil or handover.None, keeps hosts attached from one daemon to the next.
+	Store handover.Store
 	// Uptime is how long the machine has been up.
 	Uptime time.Duration
 }
@@ -43,7 +43,7 @@ type Options struct {
 type Daemon struct {
 	config      *config.Config
 	log         *zap.Logger
-	descriptors fdstore.Store
+	descriptors handover.Store
 
 	grpcListeners []net.Listener
 	httpListener  net.Listener // nil without metrics
@@ -63,7 +63,7 @@ func Start(c *config.Config, options Options) (*Daemon, error) {
 		return nil, err
 	}
 	d := &Daemon{
-		config: c, log: cmp.Or(options.Log, zap.NewNop()), descriptors: cmp.Or(options.Store, fdstore.None),
+		config: c, log: cmp.Or(options.Log, zap.NewNop()), descriptors: cmp.Or(options.Store, handover.None),
 		stopping: make(chan struct{}),
 	}
 	d.close = sync.OnceValue(d.stop)
@@ -144,7 +144,7 @@ func (d *Daemon) startFabric() *remote.Fabric {
 }
 
 func (d *Daemon) stopModel() error {
-	if d.descriptors == fdstore.None {
+	if d.descriptors == handover.None {
 		return d.model.Close()
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), d.config.DrainTimeout)

@@ -20,7 +20,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
-	"github.com/npid-project/npid/internal/config"
+	"github.com/npid-project/npid/internal/control/config"
 	"github.com/npid-project/npid/internal/daemon"
 	"github.com/npid-project/npid/internal/daemon/daemontest"
 	"github.com/npid-project/npid/internal/host"

@@ -8,7 +8,7 @@ import (
 	"os"
 	"syscall"
 
-	"github.com/npid-project/npid/internal/config"
+	"github.com/npid-project/npid/internal/control/config"
 )
 
 // listen opens an address until the daemon stops. A Unix socket is for its owner and group.

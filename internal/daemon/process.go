@@ -12,8 +12,8 @@ import (
 	"go.uber.org/zap/zapcore"
 	"golang.org/x/sys/unix"
 
-	"github.com/npid-project/npid/internal/config"
-	"github.com/npid-project/npid/internal/fdstore"
+	"github.com/npid-project/npid/handover"
+	"github.com/npid-project/npid/internal/control/config"
 )
 
 // heapFloorBytes spaces collections out. Each one stops the pollers twice, and with
@@ -26,7 +26,7 @@ func Run(ctx context.Context, c *config.Config, log *zap.Logger) error {
 		return fmt.Errorf("turn core dumps off: %w", err)
 	}
 	defer runtime.KeepAlive(make([]byte, heapFloorBytes)) // It is never touched, so never resident.
-	descriptors, err := fdstore.FromEnvironment()
+	descriptors, err := handover.FromEnvironment()
 	if err != nil {
 		log.Warn("some of what the last process left is lost", zap.Error(err))
 	}
@@ -41,7 +41,7 @@ func Run(ctx context.Context, c *config.Config, log *zap.Logger) error {
 		d.feedWatchdog(ctx, limit/4)
 	}
 	<-ctx.Done()
-	log.Info("stopping", zap.Bool("hosts_left_with_keeper", descriptors != fdstore.None))
+	log.Info("stopping", zap.Bool("hosts_left_with_keeper", descriptors != handover.None))
 	return d.Close()
 }
 

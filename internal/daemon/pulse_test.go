@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/npid-project/npid/internal/config"
+	"github.com/npid-project/npid/internal/control/config"
 )
 
 func TestStuckPollerFailsHealthAndStarvesTheWatchdog(t *testing.T) {

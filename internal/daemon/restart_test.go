@@ -5,8 +5,8 @@ import (
 	"context"
 	"testing"
 
+	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/internal/daemon/daemontest"
-	"github.com/npid-project/npid/internal/fdstore"
 	"github.com/npid-project/npid/internal/host/workload"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
@@ -40,7 +40,7 @@ func TestEncryptedDataOutlivesTheDaemon(t *testing.T) {
 func TestHostStaysAttachedThroughRestarts(t *testing.T) {
 	forEachTransport(t, func(t *testing.T, spec *npidv1.DeviceSpec) {
 		r := daemontest.New(t, 1)
-		r.Options.Store = fdstore.NewMemory()
+		r.Options.Store = handover.NewMemory()
 		device := r.Start().Create(spec, r.Volume(0))
 		controller := r.Host(device)
 		verifier := workload.NewVerifier(workload.VerifyOptions{Seed: 2, Range: workload.Range{Length: 1 << 20}})
@@ -62,7 +62,7 @@ func TestHostStaysAttachedThroughRestarts(t *testing.T) {
 		must(t, err)
 		_, err = r.Control.DeleteDevice(t.Context(), &npidv1.DeleteDeviceRequest{Device: device.Name})
 		must(t, err)
-		if left := r.Options.Store.(*fdstore.Memory).Len(); left != 0 {
+		if left := r.Options.Store.(*handover.Memory).Len(); left != 0 {
 			t.Errorf("%d descriptors are left", left)
 		}
 	})

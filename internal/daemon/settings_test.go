@@ -13,7 +13,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/npid-project/npid/internal/config"
+	"github.com/npid-project/npid/internal/control/config"
 	"github.com/npid-project/npid/internal/daemon/daemontest"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )

@@ -15,9 +15,9 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/nvmf/tcptarget"
+	"github.com/npid-project/npid/poller"
 )
 
 // DefaultNQN names the subsystem unless Config does.

@@ -16,12 +16,12 @@ import (
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/bdev/remote"
 	"github.com/npid-project/npid/crypto"
-	"github.com/npid-project/npid/internal/poller"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/internal/target"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/nvmf/tcptarget"
+	"github.com/npid-project/npid/poller"
 )
 
 const (

@@ -10,10 +10,10 @@ import (
 
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/workload"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/npi/internal/npitest"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // A change here needs a new stateMagic, and a change to docs/state-block.md.

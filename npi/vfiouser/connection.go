@@ -8,10 +8,10 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/npi"
 	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // connection is one client. It belongs to the home poller.

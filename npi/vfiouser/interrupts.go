@@ -7,7 +7,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
-	"github.com/npid-project/npid/internal/poller"
+	"github.com/npid-project/npid/poller"
 )
 
 // line is one interrupt's eventfd. The number of its descriptor never changes,

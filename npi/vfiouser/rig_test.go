@@ -14,13 +14,13 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 	"golang.org/x/sys/unix"
 
-	"github.com/npid-project/npid/internal/fdstore"
+	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/internal/host"
-	"github.com/npid-project/npid/internal/poller"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/npi"
 	"github.com/npid-project/npid/npi/internal/npitest"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 const patience = time.Minute
@@ -52,7 +52,7 @@ func eventually(t testing.TB, what string, holds func() bool) {
 type daemon struct {
 	device  *npitest.Device
 	path    string
-	store   *fdstore.Memory
+	store   *handover.Memory
 	log     *zap.Logger
 	logs    *observer.ObservedLogs
 	options Options
@@ -65,7 +65,7 @@ func newDaemon(t testing.TB) *daemon {
 	folder, err := os.MkdirTemp("", "vfu")
 	check(t, err)
 	core, logs := observer.New(zap.InfoLevel)
-	d := &daemon{device: npitest.NewDevice(t), path: filepath.Join(folder, "cntrl"), store: fdstore.NewMemory(), log: zap.New(core), logs: logs}
+	d := &daemon{device: npitest.NewDevice(t), path: filepath.Join(folder, "cntrl"), store: handover.NewMemory(), log: zap.New(core), logs: logs}
 	t.Cleanup(func() {
 		d.store.Close()
 		_ = os.RemoveAll(folder)
@@ -73,7 +73,7 @@ func newDaemon(t testing.TB) *daemon {
 	return d
 }
 
-func (d *daemon) newFunction(pollers []*poller.Poller, store fdstore.Store) (*npi.Function, error) {
+func (d *daemon) newFunction(pollers []*poller.Poller, store handover.Store) (*npi.Function, error) {
 	subsystem, err := d.device.Subsystem()
 	if err != nil {
 		return nil, err

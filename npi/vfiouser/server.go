@@ -13,8 +13,8 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/npi"
+	"github.com/npid-project/npid/poller"
 )
 
 // Doorbells says how a host rings doorbells.

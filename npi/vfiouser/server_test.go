@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/npid-project/npid/internal/fdstore"
+	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/workload"
 	"github.com/npid-project/npid/npi"
@@ -276,7 +276,7 @@ func TestDoorbellMessagesAllocateNothing(t *testing.T) {
 func TestSocketPath(t *testing.T) {
 	d := startDaemon(t, Options{})
 	serve := func(path string, options Options) error {
-		f, err := d.newFunction(d.pollers, fdstore.None)
+		f, err := d.newFunction(d.pollers, handover.None)
 		check(t, err)
 		defer f.Close()
 		s, err := Serve(f, path, options)

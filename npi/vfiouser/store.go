@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strconv"
 
-	"github.com/npid-project/npid/internal/fdstore"
+	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/npi"
 )
 
@@ -22,7 +22,7 @@ func nameVector(i int) string { return "vector." + strconv.Itoa(i) }
 
 // store is one server's part of the descriptor store. Only take may be called on a poller.
 type store struct {
-	all    fdstore.Store
+	all    handover.Store
 	prefix string
 }
 

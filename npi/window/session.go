@@ -8,10 +8,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/internal/windowfile"
 	"github.com/npid-project/npid/npi"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // Why a session ends.

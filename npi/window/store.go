@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/npid-project/npid/internal/fdstore"
+	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/internal/windowfile"
 	"github.com/npid-project/npid/npi"
 )
@@ -18,7 +18,7 @@ type linkState struct{ Version, MemoryBytes, BellInode uint64 }
 // carried on, and bells. A bell stays stored for as long as it may be the one at
 // the path, because a host takes a bell with no reader to mean that the daemon has stopped.
 type bequest struct {
-	store fdstore.Store
+	store handover.Store
 	state []byte
 	name  string
 	bells []string

@@ -14,12 +14,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/internal/faulttest"
-	"github.com/npid-project/npid/internal/fdstore"
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/hosttest"
 	"github.com/npid-project/npid/internal/host/workload"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/internal/windowfile"
 	"github.com/npid-project/npid/npi"
 	"github.com/npid-project/npid/npi/window"
@@ -267,7 +267,7 @@ func TestAHostThatComesDuringARestartWaits(t *testing.T) {
 
 // deathWatch is a store that checks, at each change, what a host would find if the process died there.
 type deathWatch struct {
-	fdstore.Store
+	handover.Store
 	t      *testing.T
 	bell   string
 	inodes map[string]uint64
@@ -303,7 +303,7 @@ func (w *deathWatch) check() {
 
 func TestTheBellOutlivesACrashBetweenTwoHosts(t *testing.T) {
 	path := filepath.Join(hosttest.TempDir(t), "window")
-	store := &deathWatch{Store: fdstore.None, t: t, bell: path + windowfile.BellSuffix, inodes: map[string]uint64{}}
+	store := &deathWatch{Store: handover.None, t: t, bell: path + windowfile.BellSuffix, inodes: map[string]uint64{}}
 	subsystem, err := nvmf.NewSubsystem(nvmf.SubsystemConfig{NQN: "nqn.2026-01.org.example:empty"})
 	must(t, err)
 	function, err := npi.NewFunction(npi.Config{Name: "pf0vf0", Subsystem: subsystem, Pollers: pollertest.Start(t, 1), Store: store})

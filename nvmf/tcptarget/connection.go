@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/accel"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvmf"
+	"github.com/npid-project/npid/poller"
 	"github.com/npid-project/npid/tcp/pdu"
 )
 

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/nvmf/internal/devicetest"

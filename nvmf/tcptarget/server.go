@@ -19,9 +19,9 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"
+	"github.com/npid-project/npid/poller"
 )
 
 const (

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/npid-project/npid/internal/host"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 const (

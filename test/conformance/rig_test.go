@@ -12,7 +12,7 @@ import (
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/hosttest"
 	"github.com/npid-project/npid/internal/host/workload"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/nvme"
 )
 

@@ -20,7 +20,7 @@ func pollerAllocations() (count int64) {
 	n, _ = runtime.MemProfile(records, true)
 	for _, record := range records[:n] {
 		for _, pc := range record.Stack() {
-			if strings.Contains(runtime.FuncForPC(pc).Name(), "/internal/poller.") {
+			if strings.Contains(runtime.FuncForPC(pc).Name(), "/poller.") {
 				count += record.AllocObjects
 				break
 			}

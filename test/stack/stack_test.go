@@ -11,9 +11,9 @@ import (
 	"github.com/npid-project/npid/crypto"
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/hosttest"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/internal/target"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 const (

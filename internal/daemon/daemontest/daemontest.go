@@ -16,11 +16,11 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/config"
+	"github.com/npid-project/npid/handover"
+	"github.com/npid-project/npid/internal/control/config"
 	"github.com/npid-project/npid/internal/daemon"
-	"github.com/npid-project/npid/internal/fdstore"
 	"github.com/npid-project/npid/internal/host"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/internal/target"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/nvmf/tcptarget"
@@ -131,11 +131,11 @@ func (r *Rig) Stop() {
 	r.Daemon = nil
 }
 
-// Restart replaces the daemon. If Options.Store is an *fdstore.Memory, hosts stay attached.
+// Restart replaces the daemon. If Options.Store is an *handover.Memory, hosts stay attached.
 func (r *Rig) Restart() {
 	r.t.Helper()
 	r.Stop()
-	if store, ok := r.Options.Store.(*fdstore.Memory); ok {
+	if store, ok := r.Options.Store.(*handover.Memory); ok {
 		next, err := store.Successor()
 		Must(r.t, err)
 		store.Close()

@@ -15,14 +15,14 @@ import (
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/crypto"
-	"github.com/npid-project/npid/internal/fdstore"
+	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/internal/host"
-	"github.com/npid-project/npid/internal/poller"
-	"github.com/npid-project/npid/internal/poller/pollertest"
+	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/npi"
 	"github.com/npid-project/npid/npi/vfiouser"
 	"github.com/npid-project/npid/npi/window"
 	"github.com/npid-project/npid/nvmf"
+	"github.com/npid-project/npid/poller"
 )
 
 // Patience bounds every wait. It is long, for the machine may be overloaded.
@@ -68,7 +68,7 @@ type Drive struct {
 	Config
 	Dir, Path string // the function's folder, and the socket or window in it
 	Subsystem *nvmf.Subsystem
-	Store     *fdstore.Memory
+	Store     *handover.Memory
 	*Volume
 
 	t      testing.TB
@@ -94,7 +94,7 @@ func Start(t testing.TB, config Config) *Drive {
 	if procs := len(config.Pollers) + spareProcs; runtime.GOMAXPROCS(0) < procs {
 		runtime.GOMAXPROCS(procs)
 	}
-	d := &Drive{Config: config, t: t, Dir: TempDir(t), Store: fdstore.NewMemory()}
+	d := &Drive{Config: config, t: t, Dir: TempDir(t), Store: handover.NewMemory()}
 	if d.Path = filepath.Join(d.Dir, "cntrl"); config.Way.Window {
 		d.Path = filepath.Join(d.Dir, "window")
 	}

@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // Gate is a device that a test can stall, fail and reshape. It claims a write cache. Any goroutine may work it.

@@ -9,9 +9,9 @@ import (
 	"testing"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"
+	"github.com/npid-project/npid/poller"
 )
 
 // The geometry of a Device.

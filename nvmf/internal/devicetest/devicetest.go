@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/internal/poller"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 )
 
 // Call is a request that the device got.

@@ -1,0 +1,128 @@
+package npictl
+
+import (
+	"context"
+	"errors"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/npid-project/npid/nvme/auth"
+	npidv1 "github.com/npid-project/npid/proto/npid/v1"
+)
+
+// attachFlags is a request in the making, and the files that hold its keys.
+type attachFlags struct {
+	device     string
+	spec       *npidv1.VolumeSpec
+	encryption *npidv1.Encryption
+	tls        *npidv1.Tls
+
+	keyFile, hostSecretFile, controllerSecretFile, tlsKeyFile string
+}
+
+func (a *app) attachCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "attach VOLUME --device DEVICE", Aliases: []string{"add"}, Short: "Connect a remote volume and show it on a device",
+		Long: `Connect a remote volume and show it as a namespace of a device.
+
+VOLUME is the remote namespace's NGUID or UUID. Without --key-file, data is stored
+as the host writes it. A key's file may be - for standard input. Settings that
+are left out come from the daemon's configuration.`,
+		Example: `  npictl volume attach UUID -d pf0vf0 --discovery 192.0.2.10 --key-file disk.key
+  npictl volume attach UUID -d pf0vf0 --subnqn NQN --path 192.0.2.10 --path 192.0.2.11`,
+	}
+	o := a.addAttachFlags(cmd)
+	return a.leaf(cmd, operand{what: "the volume's UUID"}, func(ctx context.Context, id string) error {
+		// A script's unset variable must not turn protection off.
+		for _, flag := range []string{"key-file", "host-secret-file", "controller-secret-file", "tls-key-file"} {
+			if given := cmd.Flag(flag); given.Changed && given.Value.String() == "" {
+				return usagef("--%s is empty", flag)
+			}
+		}
+		if err := o.check(); err != nil {
+			return err
+		}
+		if err := a.readKeys(o); err != nil {
+			return err
+		}
+		o.spec.Id = id
+		reply, err := a.client.AttachVolume(ctx, &npidv1.AttachVolumeRequest{Device: o.device, Volume: o.spec})
+		if err != nil {
+			return err
+		}
+		v := reply.GetVolume()
+		return a.show(v, func() {
+			a.printf("Volume %s is namespace %d of %s: %s.", v.GetSpec().GetId(), v.GetNsid(), v.GetDevice(), summarizeVolume(v))
+		})
+	})
+}
+
+func (a *app) addAttachFlags(cmd *cobra.Command) *attachFlags {
+	c := &npidv1.Connection{}
+	o := &attachFlags{spec: &npidv1.VolumeSpec{Connection: c}, encryption: &npidv1.Encryption{}, tls: &npidv1.Tls{}}
+	f := cmd.Flags()
+	f.SortFlags = false
+	a.deviceFlag(cmd, &o.device, "the device that shows the volume")
+	f.StringSliceVar(&c.Discovery, "discovery", nil, "`host[:port]` of a discovery controller (repeatable)")
+	f.StringSliceVar(&c.Paths, "path", nil, "`host[:port]` of a path to use without discovery (repeatable)")
+	f.StringVar(&c.Subnqn, "subnqn", "", "`NQN` of the volume's subsystem; needed with --path")
+	f.StringVar(&c.Hostnqn, "hostnqn", "", "`NQN` to connect as")
+	enumFlag(cmd, &c.Multipath, "multipath", "how to use several paths")
+
+	f.StringVar(&o.keyFile, "key-file", "", "encrypt with the AES-XTS key in this `file`")
+	enumFlag(cmd, &o.encryption.Layout, "layout", "tweak layout")
+	enumFlag(cmd, &o.encryption.KeyStorage, "key-storage", "how the daemon keeps the key")
+	f.BoolVar(&o.spec.ReadOnly, "read-only", false, "refuse writes")
+	switchFlag(cmd, &o.spec.Deallocate, "deallocate", "pass deallocations on, which shows the target what is unused")
+
+	switchFlag(cmd, &c.HeaderDigest, "header-digest", "check headers with CRC-32C; =false turns it off")
+	switchFlag(cmd, &c.DataDigest, "data-digest", "check data with CRC-32C; =false turns it off")
+	switchFlag(cmd, &c.AllowDeclinedDigests, "allow-declined-digests", "go on if the target declines a digest")
+
+	f.StringVar(&o.hostSecretFile, "host-secret-file", "", "authenticate with the DHHC-1 secret in this `file`")
+	f.StringVar(&o.controllerSecretFile, "controller-secret-file", "", "make the target prove the DHHC-1 secret in this `file`")
+	f.StringVar(&o.tlsKeyFile, "tls-key-file", "", "use TLS with the NVMeTLSkey-1 key in this `file`")
+	f.Uint32Var(&o.tls.IdentityVersion, "tls-identity-version", 0, "PSK identity `version`: 0 (default) or 1")
+	f.BoolVar(&o.tls.LegacyLabels, "tls-legacy-labels", false, "derive the TLS key as libnvme did before 1.16")
+	f.StringVar(&o.tls.Identity, "tls-identity", "", "the whole PSK `identity` of a key that is already derived")
+	return o
+}
+
+func (o *attachFlags) check() error {
+	c := o.spec.GetConnection()
+	switch {
+	case o.device == "":
+		return usagef("give --device; `npictl device list` shows them")
+	case len(c.GetDiscovery()) == 0 && len(c.GetPaths()) == 0:
+		return usagef("say where the volume is: give --discovery, or --path and --subnqn")
+	case len(c.GetPaths()) > 0 && c.GetSubnqn() == "":
+		return usagef("--path needs --subnqn")
+	case o.keyFile == "" && proto.Size(o.encryption) > 0:
+		return usagef("--layout and --key-storage need --key-file")
+	case o.hostSecretFile == "" && o.controllerSecretFile != "":
+		return usagef("--controller-secret-file needs --host-secret-file")
+	case o.tlsKeyFile == "" && proto.Size(o.tls) > 0:
+		return usagef("the other --tls flags need --tls-key-file")
+	}
+	return nil
+}
+
+func (a *app) readKeys(o *attachFlags) error {
+	var keyErr, hostErr, controllerErr, tlsErr error
+	if o.keyFile != "" {
+		o.spec.Encryption = o.encryption
+		o.encryption.Key, keyErr = a.readVolumeKey(o.keyFile)
+	}
+	if o.hostSecretFile != "" {
+		secrets := &npidv1.Authentication{}
+		o.spec.Connection.Authentication = secrets
+		secrets.HostSecret, hostErr = readFabricKey(a, "host-secret-file", o.hostSecretFile, auth.ParseSecret)
+		secrets.ControllerSecret, controllerErr = readFabricKey(a, "controller-secret-file", o.controllerSecretFile, auth.ParseSecret)
+	}
+	if o.tlsKeyFile != "" {
+		o.spec.Connection.Tls = o.tls
+		o.tls.Key, tlsErr = readFabricKey(a, "tls-key-file", o.tlsKeyFile, auth.ParseTLSKey)
+	}
+	return errors.Join(keyErr, hostErr, controllerErr, tlsErr)
+}
