@@ -21,7 +21,7 @@ contents:
   - {src: deploy/prometheus/alerts.yaml, dst: /usr/share/npid/alerts.yaml}
   - {src: deploy/grafana/dashboard.json, dst: /usr/share/npid/dashboard.json}
   - {src: test/fio/*.fio, dst: /usr/share/npid/fio/}
-  - {src: docs/*, dst: /usr/share/doc/npid/docs/}
+  - {src: docs, dst: /usr/share/doc/npid/docs, type: tree}
   # What the manual links to.
   - {src: deploy/npid.*, dst: /usr/share/doc/npid/deploy/}
   - {src: README.md, dst: /usr/share/doc/npid/README.md}

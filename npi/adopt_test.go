@@ -14,7 +14,7 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// A change here needs a new blockVersion, and a change to docs/state-block.md.
+// A change here needs a new blockVersion, and a change to docs/internals/state-block.md.
 func TestBlockLayout(t *testing.T) {
 	var b block
 	got := []uintptr{

@@ -1,5 +1,5 @@
 // Package windowfile is the layout of the doorbell window, which both of its
-// sides need. docs/window.md describes the protocol.
+// sides need. docs/reference/window.md describes the protocol.
 //
 // Both sides can write all of it at any time. The daemon therefore reads each
 // field once, and never reads back a size or an offset.

@@ -16,7 +16,7 @@ import (
 	"github.com/npid-project/npid/poller"
 )
 
-// A change here needs a new stateMagic, and a change to docs/state-block.md.
+// A change here needs a new stateMagic, and a change to docs/internals/state-block.md.
 func TestStateLayout(t *testing.T) {
 	var s state
 	got := []uintptr{unsafe.Offsetof(s.in) + unsafe.Offsetof(s.in.count), unsafe.Offsetof(s.out) + unsafe.Offsetof(s.out.count),

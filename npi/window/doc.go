@@ -1,6 +1,6 @@
 // Package window attaches a function to a host through the doorbell window: a
 // file of shared memory with the registers, the doorbells and a DMA area.
-// docs/window.md gives the layout and the protocol.
+// docs/reference/window.md gives the layout and the protocol.
 //
 // A busy host and a busy poller make no system calls. The host wakes a
 // sleeping poller with a byte on a FIFO, the bell, and is woken with a futex.

@@ -1,7 +1,7 @@
 // Bench measures npid against SPDK doing the same job, and against a floor.
 //
 // The program under test has one CPU. One thread on another is both its host
-// and its target. docs/performance.md describes the method and the rows.
+// and its target. docs/reference/performance.md describes the method and the rows.
 package main
 
 import (

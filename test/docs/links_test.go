@@ -35,7 +35,7 @@ func anchorOf(heading string) string {
 }
 
 func pages(t *testing.T) []string {
-	pages, _ := filepath.Glob("../../docs/*.md")
+	pages, _ := filepath.Glob("../../docs/*/*.md")
 	if len(pages) == 0 {
 		t.Fatal("there are no pages")
 	}
@@ -62,7 +62,7 @@ func TestLinksLeadSomewhere(t *testing.T) {
 func TestReadmeListsEveryPage(t *testing.T) {
 	listed := find(t, link, readme)
 	for _, page := range pages(t) {
-		if !slices.Contains(listed, "docs/"+filepath.Base(page)) {
+		if !slices.Contains(listed, strings.TrimPrefix(page, "../../")) {
 			t.Errorf("it lacks %s", page)
 		}
 	}
