@@ -10,6 +10,7 @@ import (
 	"errors"
 
 	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
 )
@@ -96,8 +97,7 @@ type Request struct {
 	// Holder is for the lowest device, to find its own state from Cancel.
 	Holder any
 
-	queue      *Queue
-	next, prev *Request
+	queued list.Node[Request]
 }
 
 // StatusOf returns the status for the outcome of an accel sequence.

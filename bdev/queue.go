@@ -1,40 +1,15 @@
 package bdev
 
+import "github.com/npid-project/npid/internal/list"
+
 // Queue is a line of waiting requests. It never allocates, and a request is in at most one.
-type Queue struct{ head, tail *Request }
+type Queue struct{ requests list.List[Request] }
 
 // Front returns the request that has waited longest, or nil.
-func (q *Queue) Front() *Request { return q.head }
+func (q *Queue) Front() *Request { return q.requests.Front() }
 
 // Push adds r at the back.
-func (q *Queue) Push(r *Request) {
-	if r.queue != nil {
-		panic("bdev: request is already waiting")
-	}
-	r.queue, r.prev = q, q.tail
-	if q.tail == nil {
-		q.head = r
-	} else {
-		q.tail.next = r
-	}
-	q.tail = r
-}
+func (q *Queue) Push(r *Request) { q.requests.Push(&r.queued, r) }
 
 // Remove takes r out, and reports whether it was in this queue.
-func (q *Queue) Remove(r *Request) bool {
-	if r.queue != q {
-		return false
-	}
-	if r.prev == nil {
-		q.head = r.next
-	} else {
-		r.prev.next = r.next
-	}
-	if r.next == nil {
-		q.tail = r.prev
-	} else {
-		r.next.prev = r.prev
-	}
-	r.queue, r.next, r.prev = nil, nil, nil
-	return true
-}
+func (q *Queue) Remove(r *Request) bool { return q.requests.Remove(&r.queued) }

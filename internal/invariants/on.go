@@ -1,0 +1,6 @@
+//go:build invariants
+
+package invariants
+
+// Enabled is a constant, so the compiler drops the checks that it guards.
+const Enabled = true
