@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [lab, system]
+  build-tags: [compat, lab, system]
 linters:
   default: standard
   enable:

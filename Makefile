@@ -24,7 +24,7 @@ DATA_PATH := ./accel/... ./bdev/... ./crypto ./npi/... ./nvme ./nvmf/... ./tcp/.
 SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
 SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
 
-.PHONY: build prebuilt-tools precompile test test-race test-arm64 test-purego test-lookaside test-system test-lab lint generate check-generated fuzz bench packages clean
+.PHONY: build prebuilt-tools precompile test test-race test-arm64 test-purego test-lookaside test-compat test-system test-lab lint generate check-generated fuzz bench packages clean
 
 build:
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -57,6 +57,10 @@ test-lookaside:
 	NPID_TEST_ACCEL=lookaside $(GO_TEST) -short $(DATA_PATH)
 	NPID_TEST_ACCEL=lookaside $(GO_TEST) ./test/restart
 
+# Needs git's history, from which it builds each release.
+test-compat:
+	$(GO_TEST) -tags compat -count=1 ./test/compat $(COMPAT_FLAGS)
+
 # Needs root, fio, openssl, iproute2, nftables and prometheus.
 test-system:
 	test -x $(PREBUILT)/bin/grpcurl || GOBIN=$(CURDIR)/bin/tools go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v$(GRPCURL_VERSION)
@@ -69,7 +73,7 @@ test-lab:
 
 lint:
 	go build ./...
-	go vet -tags lab,system ./...
+	go vet -tags compat,lab,system ./...
 	GOARCH=arm64 go vet ./accel/...
 	$(LINT) run
 	$(BUF) lint

@@ -5,7 +5,6 @@ package monitoring
 import (
 	"encoding/json"
 	"fmt"
-	"net"
 	"net/http"
 	"net/url"
 	"os"
@@ -41,18 +40,10 @@ func run(t *testing.T, command *exec.Cmd) {
 	}
 }
 
-func freeAddress(t *testing.T) string {
-	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
-	defer listener.Close()
-	return listener.Addr().String()
-}
-
 // startPrometheus scrapes target, and returns a function that tells whether a query has data.
 func startPrometheus(t *testing.T, target string) (hasData func(query string) bool) {
 	t.Helper()
-	folder, address := t.TempDir(), freeAddress(t)
+	folder, address := t.TempDir(), rig.FreeAddress(t)
 	config := filepath.Join(folder, "prometheus.yaml")
 	must(t, os.WriteFile(config, fmt.Appendf(nil, "scrape_configs: [{job_name: npid, scrape_interval: 1s, static_configs: [{targets: [%q]}]}]", target), 0o600))
 	prometheus := exec.CommandContext(t.Context(), "prometheus", "--config.file", config, "--storage.tsdb.path", folder, "--web.listen-address", address)
@@ -99,7 +90,7 @@ func TestAlertsFireWhenTheyShould(t *testing.T) {
 }
 
 func TestPrometheusHasDataForEveryQuery(t *testing.T) {
-	metrics := freeAddress(t)
+	metrics := rig.FreeAddress(t)
 	target, daemon := rig.StartTarget(t, 1), rig.StartDaemon(t, rig.Options{Metrics: metrics})
 	hasData := startPrometheus(t, metrics)
 	device := daemon.CreateDevice(t, rig.Function(0))

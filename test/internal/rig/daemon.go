@@ -26,8 +26,9 @@ import (
 type Options struct {
 	Pollers    int // default 1
 	Supervised bool
-	Config     string // the text of its configuration file
-	Metrics    string // default: off
+	Config     string  // the text of its configuration file
+	Metrics    string  // default: off
+	Release    Release // what runs at first; default: this tree
 }
 
 // Daemon is a running "npid serve".
@@ -39,30 +40,17 @@ type Daemon struct {
 
 	folder  string
 	program string
+	options Options
 	process *exec.Cmd
 }
 
 // StartDaemon runs the daemon until the test ends, with the accel driver that NPID_TEST_ACCEL names.
 func StartDaemon(t testing.TB, options Options) *Daemon {
 	t.Helper()
-	d := &Daemon{folder: Folder(t)}
+	d := &Daemon{folder: Folder(t), options: options}
 	d.program, d.Socket = filepath.Join(d.folder, "npid"), filepath.Join(d.folder, "run", "npid.sock")
-	d.install(t)
-	config := filepath.Join(d.folder, "npid.yaml")
-	must(t, os.WriteFile(config, []byte(options.Config), 0o600))
-	log, err := os.Create(filepath.Join(d.folder, "log"))
-	must(t, err)
-	defer log.Close()
-
-	d.process = exec.Command(d.program, "serve", "--config", config,
-		"--state-dir", filepath.Join(d.folder, "state"), "--run-dir", filepath.Join(d.folder, "run"),
-		"--metrics="+options.Metrics, "--pollers", strconv.Itoa(max(options.Pollers, 1)),
-		"--accel", cmp.Or(os.Getenv("NPID_TEST_ACCEL"), "inline"))
-	if options.Supervised {
-		d.process.Args = append(d.process.Args, "--supervise")
-	}
-	d.process.Stdout, d.process.Stderr = log, log
-	must(t, d.process.Start())
+	d.install(t, options.Release)
+	d.start(t)
 	t.Cleanup(func() { d.stop(t) })
 
 	conn, err := grpc.NewClient("unix:"+d.Socket, grpc.WithTransportCredentials(insecure.NewCredentials()),
@@ -76,6 +64,25 @@ func StartDaemon(t testing.TB, options Options) *Daemon {
 	d.Control, d.SMA = npidv1.NewControlServiceClient(conn), smapb.NewStorageManagementAgentClient(conn)
 	d.awaitService(t)
 	return d
+}
+
+func (d *Daemon) start(t testing.TB) {
+	t.Helper()
+	config := filepath.Join(d.folder, "npid.yaml")
+	must(t, os.WriteFile(config, []byte(d.options.Config), 0o600))
+	log, err := os.OpenFile(filepath.Join(d.folder, "log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	must(t, err)
+	defer log.Close()
+
+	d.process = exec.Command(d.program, "serve", "--config", config,
+		"--state-dir", filepath.Join(d.folder, "state"), "--run-dir", filepath.Join(d.folder, "run"),
+		"--metrics="+d.options.Metrics, "--pollers", strconv.Itoa(max(d.options.Pollers, 1)),
+		"--accel", cmp.Or(os.Getenv("NPID_TEST_ACCEL"), "inline"))
+	if d.options.Supervised {
+		d.process.Args = append(d.process.Args, "--supervise")
+	}
+	d.process.Stdout, d.process.Stderr = log, log
+	must(t, d.process.Start())
 }
 
 // Context bounds one call.
@@ -95,13 +102,16 @@ func (d *Daemon) awaitService(t testing.TB) {
 }
 
 // install puts a new file at the program's path, as a package manager does.
-func (d *Daemon) install(t testing.TB) {
+func (d *Daemon) install(t testing.TB, release Release) {
 	t.Helper()
-	must(t, exec.Command("cp", Program(t, "npid"), d.program+".new").Run())
+	must(t, exec.Command("cp", release.Program(t, "npid"), d.program+".new").Run())
 	must(t, os.Rename(d.program+".new", d.program))
 }
 
 func (d *Daemon) stop(t testing.TB) {
+	if d.process.Process == nil || d.process.ProcessState != nil {
+		return // UpgradeCold failed midway.
+	}
 	_ = d.process.Process.Signal(syscall.SIGTERM)
 	overdue := time.AfterFunc(Patience, func() { _ = d.process.Process.Kill() })
 	defer overdue.Stop()
@@ -159,11 +169,33 @@ func (d *Daemon) Crash(t testing.TB) {
 	d.awaitService(t)
 }
 
-// Upgrade is Restart into a new file.
+// Upgrade is Restart into a new file, built from this tree.
 func (d *Daemon) Upgrade(t testing.TB) {
 	t.Helper()
-	d.install(t)
-	d.Restart(t)
+	d.upgrade(t, d.Restart)
+}
+
+// UpgradeByCrash is Crash into such a file.
+func (d *Daemon) UpgradeByCrash(t testing.TB) {
+	t.Helper()
+	d.upgrade(t, d.Crash)
+}
+
+// UpgradeCold stops the daemon, and starts such a file with only the state folder, as after a reboot.
+func (d *Daemon) UpgradeCold(t testing.TB) {
+	t.Helper()
+	d.upgrade(t, func(t testing.TB) {
+		d.stop(t)
+		must(t, os.RemoveAll(filepath.Dir(d.Socket)))
+		d.start(t)
+		d.awaitService(t)
+	})
+}
+
+func (d *Daemon) upgrade(t testing.TB, replace func(testing.TB)) {
+	t.Helper()
+	d.install(t, "")
+	replace(t)
 	// Only root may read the daemon's /proc/PID/exe, but nobody may write to a file that runs.
 	if file, err := os.OpenFile(d.program, os.O_WRONLY, 0); !errors.Is(err, syscall.ETXTBSY) {
 		file.Close()

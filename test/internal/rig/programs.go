@@ -3,10 +3,8 @@ package rig
 
 import (
 	"fmt"
+	"net"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"sync"
 	"testing"
 	"time"
 )
@@ -17,15 +15,7 @@ const (
 	Patience = 90 * time.Second
 )
 
-var (
-	programs string
-	build    = sync.OnceValue(func() error {
-		if output, err := exec.Command("go", "build", "-o", programs+"/", module+"/cmd/...").CombinedOutput(); err != nil {
-			return fmt.Errorf("build the programs: %w\n%s", err, output)
-		}
-		return nil
-	})
-)
+var programs string
 
 // Main runs a package's tests, and removes the programs that they built.
 func Main(m *testing.M) (status int) {
@@ -41,11 +31,7 @@ func Main(m *testing.M) (status int) {
 // Program returns the path of npid, npictl or npihost, built from this tree.
 func Program(t testing.TB, name string) string {
 	t.Helper()
-	if testing.Short() {
-		t.Skip("builds and runs the programs")
-	}
-	must(t, build())
-	return filepath.Join(programs, name)
+	return Release("").Program(t, name)
 }
 
 // Folder returns a temporary folder whose path is short enough for sockets.
@@ -72,4 +58,13 @@ func must(t testing.TB, err error) {
 	if err != nil {
 		t.Fatal(err)
 	}
+}
+
+// FreeAddress returns a loopback address on which nothing listens just now.
+func FreeAddress(t testing.TB) string {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	defer listener.Close()
+	return listener.Addr().String()
 }

@@ -15,9 +15,15 @@ type Target struct {
 // StartTarget serves volumes of 8 MiB from memory until the test ends.
 func StartTarget(t testing.TB, volumes int) *Target {
 	t.Helper()
-	namespaces := make([]target.Namespace, volumes)
+	return StartTargetWith(t, make([]int, volumes)...)
+}
+
+// StartTargetWith is StartTarget with one volume for each block size. Zero is the target's default.
+func StartTargetWith(t testing.TB, blockBytes ...int) *Target {
+	t.Helper()
+	namespaces := make([]target.Namespace, len(blockBytes))
 	for i := range namespaces {
-		namespaces[i].Bytes = 8 << 20
+		namespaces[i] = target.Namespace{Bytes: 8 << 20, BlockBytes: blockBytes[i]}
 	}
 	running, err := target.Start(target.Config{Namespaces: namespaces})
 	must(t, err)
