@@ -3,11 +3,15 @@
 // Devices stack: each does its part of a [Request] and passes it down. A
 // [Device] belongs to the control plane, and has one [Channel] on each poller
 // that uses it. A request stays on one poller from Submit to Done.
+//
+// A front end holds a [Disk], which is the top of a stack, and submits an [IO]
+// for each of its host's commands.
 package bdev
 
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/internal/list"
@@ -87,6 +91,8 @@ type Request struct {
 	Unbounded bool
 	Blocks    uint32
 	LBA       uint64
+	// Fetched is when a front end took the command from its host, on the scale of Poller.Now. Only a Disk sets it.
+	Fetched time.Duration
 
 	// Data holds the steps of the layers above. Each layer appends its own,
 	// and the lowest binds a buffer and finishes it.
@@ -98,6 +104,7 @@ type Request struct {
 	Holder any
 
 	queued list.Node[Request]
+	parent *IO // if a Disk made the request
 }
 
 // StatusOf returns the status for the outcome of an accel sequence.

@@ -26,11 +26,8 @@ type limited struct {
 }
 
 func (d *limited) Open(p *poller.Poller) Channel {
-	c := &limitedChannel{below: d.Device.Open(p), poller: p, limiters: d.limiters}
-	for direction := range c.lanes {
-		l := &c.lanes[direction]
-		l.channel, l.direction, l.timer = c, direction, p.NewTimer(l.run)
-	}
+	c := new(limitedChannel)
+	c.open(d.Device.Open(p), p, d.limiters)
 	return c
 }
 
@@ -38,127 +35,144 @@ type limitedChannel struct {
 	below    Channel
 	poller   *poller.Poller
 	limiters []*Limiter
-	lanes    [2]lane
+	queues   [2]waitQueue
 }
 
-func (c *limitedChannel) laneOf(r *Request) *lane {
-	if r.Op == OpRead {
-		return &c.lanes[reading]
+func (c *limitedChannel) open(below Channel, p *poller.Poller, limiters []*Limiter) {
+	c.below, c.poller, c.limiters = below, p, limiters
+	for direction := range c.queues {
+		q := &c.queues[direction]
+		q.channel, q.direction, q.timer = c, direction, p.NewTimer(q.run)
 	}
-	return &c.lanes[writing]
+}
+
+func (c *limitedChannel) queueOf(r *Request) *waitQueue {
+	if r.Op == OpRead {
+		return &c.queues[reading]
+	}
+	return &c.queues[writing]
 }
 
 func (c *limitedChannel) unlimited() bool {
 	for _, limiter := range c.limiters {
-		if limiter.meters.Load() != nil {
+		if limiter.buckets.Load() != nil {
 			return false
 		}
 	}
 	return true
 }
 
+// exempts reports whether r may pass at once. A replayed request must reach the
+// device below even if it is then cancelled, or nothing would fence it.
+func (c *limitedChannel) exempts(r *Request) bool {
+	return c.unlimited() && c.queueOf(r).waiting.Front() == nil || r.Op == OpFlush || r.Replayed
+}
+
 func (c *limitedChannel) Submit(r *Request) {
-	l := c.laneOf(r)
-	// A replayed request must reach the device below even if it is then cancelled, or nothing would fence it.
-	if r.Op == OpFlush || r.Replayed || l.waiting.Front() == nil && c.unlimited() {
+	if c.exempts(r) {
 		c.below.Submit(r)
-		return
+	} else {
+		c.enqueue(r)
 	}
-	l.waiting.Push(r)
-	if !l.running && !l.timer.IsSet() {
-		l.run()
+}
+
+func (c *limitedChannel) enqueue(r *Request) {
+	q := c.queueOf(r)
+	q.waiting.Push(r)
+	if !q.running && !q.timer.IsSet() {
+		q.run()
 	}
 }
 
 func (c *limitedChannel) Cancel(r *Request) {
-	l := c.laneOf(r)
-	first := l.waiting.Front() == r
-	if !l.waiting.Remove(r) {
+	q := c.queueOf(r)
+	first := q.waiting.Front() == r
+	if !q.waiting.Remove(r) {
 		c.below.Cancel(r)
 		return
 	}
 	if first {
-		if l.held != nil {
-			l.held.free.Add(-int64(l.held.cost(r)))
+		if q.waitsFor != nil {
+			q.waitsFor.free.Add(-int64(q.waitsFor.cost(r)))
 		}
-		l.progress = progress{}
-		l.timer.Reset(0)
+		q.admission = admission{}
+		q.timer.Reset(0)
 	}
 	r.Done(nvme.AbortRequested)
 }
 
 func (c *limitedChannel) Close() {
-	for i := range c.lanes {
-		c.lanes[i].timer.Stop()
+	for i := range c.queues {
+		c.queues[i].timer.Stop()
 	}
 	c.below.Close()
 }
 
-// lane is a line of requests. Only the first holds a reservation, and on one
-// meter at a time: so a deep queue gets no more of a shared limit than a
-// shallow one, and a request held by its own limit takes nothing from others.
-type lane struct {
+// waitQueue holds the requests of one direction. Only the first holds a reservation, and on one
+// bucket at a time: so a deep queue gets no more of a shared limit than a
+// shallow one, and a request delayed by its own limit takes nothing from others.
+type waitQueue struct {
 	channel   *limitedChannel
 	direction int
 	waiting   Queue
 	timer     *poller.Timer
 	running   bool
-	progress
+	admission
 }
 
-// progress is how far the first request has come.
-type progress struct {
-	limiter int
-	meters  *meters // that limiter's, when the request reached it
-	passed  int     // of those meters
-	held    *meter  // where it waits, if anywhere
-	since   time.Duration
-	until   time.Duration
+// admission is how far the first request has come.
+type admission struct {
+	limiter  int
+	buckets  *buckets     // that limiter's, when the request reached it
+	passed   int          // of those buckets
+	waitsFor *tokenBucket // where it waits, if anywhere
+	since    time.Duration
+	until    time.Duration
 }
 
-func (l *lane) run() {
-	l.running = true
-	for r := l.waiting.Front(); r != nil && l.admit(r); r = l.waiting.Front() {
-		l.progress = progress{}
-		l.waiting.Remove(r)
-		l.channel.below.Submit(r)
+func (q *waitQueue) run() {
+	q.running = true
+	for r := q.waiting.Front(); r != nil && q.admit(r); r = q.waiting.Front() {
+		q.admission = admission{}
+		q.waiting.Remove(r)
+		q.channel.below.Submit(r)
 	}
-	l.running = false
+	q.running = false
 }
 
 // admit takes r as far as it can go. If that is not all the way it sets the timer.
-func (l *lane) admit(r *Request) bool {
-	now := l.channel.poller.Now()
-	for ; l.limiter < len(l.channel.limiters); l.limiter++ {
-		limiter := l.channel.limiters[l.limiter]
-		current := limiter.meters.Load()
-		if l.held != nil && (now >= l.until || current != l.meters) {
-			limiter.delayed.Add(int64(now - l.since))
-			l.held = nil
+func (q *waitQueue) admit(r *Request) bool {
+	now := q.channel.poller.Now()
+	for ; q.limiter < len(q.channel.limiters); q.limiter++ {
+		limiter := q.channel.limiters[q.limiter]
+		current := limiter.buckets.Load()
+		if q.waitsFor != nil && (now >= q.until || current != q.buckets) {
+			limiter.delayed.Add(int64(now - q.since))
+			q.waitsFor = nil
 		}
-		if current != l.meters {
-			l.meters, l.passed = current, 0
+		if current != q.buckets {
+			q.buckets, q.passed = current, 0
 		}
-		for current != nil && l.held == nil && l.passed < len(current.byDirection[l.direction]) {
-			l.reserve(limiter, current.byDirection[l.direction][l.passed], r, now)
-			l.passed++
+		for current != nil && q.waitsFor == nil && q.passed < len(current.byDirection[q.direction]) {
+			q.reserve(limiter, current.byDirection[q.direction][q.passed], r, now)
+			q.passed++
 		}
-		if l.held != nil {
-			l.timer.Reset(min(l.until-now, recheck))
+		if q.waitsFor != nil {
+			q.timer.Reset(min(q.until-now, recheck))
 			return false
 		}
-		l.meters, l.passed = nil, 0
+		q.buckets, q.passed = nil, 0
 	}
 	return true
 }
 
-func (l *lane) reserve(limiter *Limiter, m *meter, r *Request, now time.Duration) {
-	cost := m.cost(r)
+func (q *waitQueue) reserve(limiter *Limiter, b *tokenBucket, r *Request, now time.Duration) {
+	cost := b.cost(r)
 	if cost == 0 {
 		return
 	}
-	if start := m.reserve(now, cost); start > now {
-		l.held, l.since, l.until = m, now, start
+	if start := b.reserve(now, cost); start > now {
+		q.waitsFor, q.since, q.until = b, now, start
 		limiter.delays.Add(1)
 	}
 }

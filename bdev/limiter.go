@@ -18,14 +18,14 @@ type Limits struct {
 // Limiter holds the requests of any number of devices, on any pollers, to one
 // set of limits. Any goroutine may use it. The zero value limits nothing.
 type Limiter struct {
-	meters  atomic.Pointer[meters] // nil while there is no limit
+	buckets atomic.Pointer[buckets] // nil while there is no limit
 	delays  atomic.Uint64
 	delayed atomic.Int64
 }
 
 // LimiterStats counts throttling.
 type LimiterStats struct {
-	Delays  uint64        // how often the first request in a line had to wait
+	Delays  uint64        // how often the first request in a queue had to wait
 	Delayed time.Duration // the sum of those waits
 }
 
@@ -37,16 +37,16 @@ func (l *Limiter) Set(limits Limits) {
 	switch limits {
 	case l.Limits():
 	case Limits{}:
-		l.meters.Store(nil)
+		l.buckets.Store(nil)
 	default:
-		l.meters.Store(newMeters(limits))
+		l.buckets.Store(newBuckets(limits))
 	}
 }
 
 // Limits returns what was last set.
 func (l *Limiter) Limits() Limits {
-	if m := l.meters.Load(); m != nil {
-		return m.limits
+	if b := l.buckets.Load(); b != nil {
+		return b.limits
 	}
 	return Limits{}
 }
@@ -56,23 +56,23 @@ func (l *Limiter) Stats() LimiterStats {
 	return LimiterStats{Delays: l.delays.Load(), Delayed: time.Duration(l.delayed.Load())}
 }
 
-// meters enforces one Limits.
-type meters struct {
+// buckets enforces one Limits.
+type buckets struct {
 	limits Limits
 	// byDirection lists what reads, and then writes, must pass: their own limits before the shared.
-	byDirection [2][]*meter
+	byDirection [2][]*tokenBucket
 }
 
-func newMeters(limits Limits) *meters {
-	m := &meters{limits: limits}
+func newBuckets(limits Limits) *buckets {
+	b := &buckets{limits: limits}
 	add := func(rate uint64, countsBytes bool, directions ...int) {
 		if rate == 0 {
 			return
 		}
-		shared := &meter{nanosecondsEach: float64(time.Second) / float64(rate), countsBytes: countsBytes}
+		shared := &tokenBucket{nanosecondsEach: float64(time.Second) / float64(rate), countsBytes: countsBytes}
 		shared.free.Store(int64(-burst))
 		for _, d := range directions {
-			m.byDirection[d] = append(m.byDirection[d], shared)
+			b.byDirection[d] = append(b.byDirection[d], shared)
 		}
 	}
 	add(limits.ReadOps, false, reading)
@@ -81,33 +81,33 @@ func newMeters(limits Limits) *meters {
 	add(limits.WriteBytes, true, writing)
 	add(limits.TotalOps, false, reading, writing)
 	add(limits.TotalBytes, true, reading, writing)
-	return m
+	return b
 }
 
-// meter enforces one rate by handing out consecutive spans of time, so those who share it take turns.
-type meter struct {
+// tokenBucket enforces one rate by handing out consecutive spans of time, so those who share it take turns.
+type tokenBucket struct {
 	nanosecondsEach float64
 	countsBytes     bool
 	free            atomic.Int64 // where the spans handed out so far end
 }
 
-func (m *meter) cost(r *Request) time.Duration {
+func (b *tokenBucket) cost(r *Request) time.Duration {
 	units := 1
-	if m.countsBytes {
+	if b.countsBytes {
 		units = 0
 		if r.Op == OpRead || r.Op == OpWrite {
 			units = r.Data.Size()
 		}
 	}
-	return time.Duration(float64(units)*m.nanosecondsEach + 0.5)
+	return time.Duration(float64(units)*b.nanosecondsEach + 0.5)
 }
 
 // reserve takes the next span, and returns its start.
-func (m *meter) reserve(now, cost time.Duration) time.Duration {
+func (b *tokenBucket) reserve(now, cost time.Duration) time.Duration {
 	for {
-		free := m.free.Load()
+		free := b.free.Load()
 		start := max(time.Duration(free), now-burst)
-		if m.free.CompareAndSwap(free, int64(start+cost)) {
+		if b.free.CompareAndSwap(free, int64(start+cost)) {
 			return start
 		}
 	}

@@ -2,7 +2,7 @@ package bdev
 
 import "github.com/npid-project/npid/internal/list"
 
-// Queue is a line of waiting requests. It never allocates, and a request is in at most one.
+// Queue holds waiting requests. It never allocates, and a request is in at most one.
 type Queue struct{ requests list.List[Request] }
 
 // Front returns the request that has waited longest, or nil.

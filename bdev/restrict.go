@@ -25,12 +25,13 @@ type restricted struct {
 	restrictions Restrictions
 }
 
-func (d *restricted) Info() Info {
-	info := d.Device.Info()
-	info.ReadOnly = info.ReadOnly || d.restrictions.ReadOnly
-	info.Deallocate = info.Deallocate && !d.restrictions.NoDeallocate
+func (r Restrictions) apply(info Info) Info {
+	info.ReadOnly = info.ReadOnly || r.ReadOnly
+	info.Deallocate = info.Deallocate && !r.NoDeallocate
 	return info
 }
+
+func (d *restricted) Info() Info { return d.restrictions.apply(d.Device.Info()) }
 
 func (d *restricted) Open(p *poller.Poller) Channel {
 	return &restrictedChannel{d.Device.Open(p), d.restrictions}

@@ -8,6 +8,9 @@ import (
 // notAborted is the result of an Abort that leaves its victim alone.
 const notAborted = 1
 
+// zeroes is only ever read.
+var zeroes [bdev.MaxTransferBytes]byte
+
 // Admin starts an admin command. An Abort that comes here aborts nothing.
 func (c *Controller) Admin(r *Request) {
 	r.begin(&c.admin)

@@ -192,7 +192,7 @@ func (c *Controller) hasWriteCache() bool {
 			claim = cachePresent
 		}
 		for _, ns := range namespaces {
-			if ns.refresh().WriteCache {
+			if ns.disk.Refresh().WriteCache {
 				claim = cachePresent
 			}
 		}

@@ -8,7 +8,7 @@
 // Transports keep what only they can do: registers, creating and deleting
 // queues, shadow doorbells, and finding the victim of an Abort.
 //
-// A subsystem opens a namespace's device on a poller at the first command
-// there. That channel outlives queues and resets: it is closed when the
-// namespace is removed.
+// Each namespace is a [bdev.Disk], which checks, counts and carries out the I/O:
+// this package translates commands into it. The disk's channel on a poller opens
+// at the first command there, and outlives queues and resets.
 package nvmf

@@ -152,7 +152,7 @@ func (ns *namespace) view() (view namespaceView) {
 	if ns == nil {
 		return view
 	}
-	info := ns.info.Load()
+	info := ns.disk.Info()
 	view.id, view.blocks = ns.id, info.Blocks
 	if info.ReadOnly {
 		view.readOnly = 1

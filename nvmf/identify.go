@@ -122,13 +122,13 @@ func (s *Subsystem) listAfter(nsid uint32) (list []byte) {
 }
 
 func (ns *namespace) identify(shared bool) *nvme.IdentifyNamespace {
-	info := ns.refresh()
+	info := ns.disk.Refresh()
 	id := &nvme.IdentifyNamespace{
 		NSZE: info.Blocks, NCAP: info.Blocks, NUSE: info.Blocks,
 		NGUID: ns.id,
 	}
 	id.NVMCAP.High, id.NVMCAP.Low = bits.Mul64(info.Blocks, uint64(info.BlockBytes))
-	id.LBAF[0].LBADS = ns.blockShift
+	id.LBAF[0].LBADS = ns.blockShift()
 	if shared {
 		id.NMIC = 1
 	}

@@ -120,7 +120,7 @@ func (c *Controller) errorLog() []byte {
 // health returns the devices' critical warnings and highest temperature, which is zero if none has one.
 func (c *Controller) health() (warnings uint8, kelvin uint16) {
 	for _, ns := range c.subsystem.active() {
-		info := ns.refresh()
+		info := ns.disk.Refresh()
 		warnings |= info.CriticalWarning
 		kelvin = max(kelvin, info.TemperatureKelvin)
 	}

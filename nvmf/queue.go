@@ -3,7 +3,6 @@ package nvmf
 import (
 	"time"
 
-	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
 )
@@ -35,56 +34,22 @@ func (q *Queue) Close() { q.controller.openQueues.Add(-1) }
 // Execute starts an I/O command.
 func (q *Queue) Execute(r *Request) {
 	r.begin(q)
-	switch status := q.start(r); {
-	case status == nvme.Success:
-	case r.Replayed && status.Code() == nvme.DataTransferError && r.changesMoreThan(0):
-		// The predecessor could still reach the data, so the device must hear that its copy may land.
-		r.outcome, r.step = status, func(r *Request, _ nvme.Status) { r.finish(r.outcome) }
-		r.submit(bdev.OpFlush, 0, 0)
-	default:
-		r.finish(status)
-	}
-}
-
-// start returns Success if r is under way, or already finished.
-func (q *Queue) start(r *Request) nvme.Status {
 	command := &r.Command
-	kind, known := operationOf(command.Opcode)
-	r.kind = kind
-	switch {
+	switch op, known := operationOf(command.Opcode); {
 	case !known:
-		return invalidOpcode
-	case command.Flags&nvme.FlagsFuseMask != 0:
-		return invalidField
-	case kind == OperationFlush && command.NSID == nvme.AllNamespaces:
+		r.finish(invalidOpcode)
+	case command.Flags&nvme.FlagsFuseMask != 0: // Identify offers no fused operation (NVMe 1.4, 4.12).
+		r.finish(invalidField)
+	case op == OperationFlush && command.NSID == nvme.AllNamespaces:
 		r.flushAll()
-		return nvme.Success
 	case !validNSID(command.NSID):
-		return invalidNamespace
-	}
-	ch := q.group.channel(command.NSID)
-	if ch == nil {
-		return inactiveNamespace
-	}
-	ch.attach(r)
-	switch kind {
-	case OperationRead:
-		return r.transfer(bdev.OpRead)
-	case OperationWrite:
-		return r.transfer(bdev.OpWrite)
-	case OperationCompare:
-		return r.compare()
-	case OperationWriteZeroes:
-		return r.writeZeroes()
-	case OperationDeallocate:
-		return r.manageDataset()
+		r.finish(invalidNamespace)
 	default:
-		r.submit(bdev.OpFlush, 0, 0)
-		return nvme.Success
+		r.start(op, q.group.channel(command.NSID))
 	}
 }
 
-func operationOf(opcode uint8) (kind Operation, known bool) {
+func operationOf(opcode uint8) (op Operation, known bool) {
 	switch opcode {
 	case nvme.OpRead:
 		return OperationRead, true
@@ -102,39 +67,17 @@ func operationOf(opcode uint8) (kind Operation, known bool) {
 	return 0, false
 }
 
-func (r *Request) transfer(op bdev.Op) nvme.Status {
-	status := r.mapBlocks(op, op == bdev.OpRead)
-	if status == nvme.Success {
-		r.submit(op, r.Command.LBA(), r.Command.Blocks())
-	}
-	return status
-}
-
-// mapBlocks validates the range of a command that has data, and maps that data.
-func (r *Request) mapBlocks(op bdev.Op, toHost bool) nvme.Status {
-	ns, blocks := r.channel.namespace, r.Command.Blocks()
-	r.bytes = uint64(blocks) << ns.blockShift
-	if r.bytes > bdev.MaxTransferBytes {
-		return invalidField
-	}
-	if status := ns.check(op, r.Command.LBA(), blocks); status != nvme.Success {
-		return status
-	}
-	return r.mapData(int(r.bytes), toHost)
-}
-
-// count adds a finished command to its namespace's statistics and to the SMART log.
+// count adds a finished command to the SMART log (NVMe 1.4, 5.14.1.2).
 func (q *Queue) count(r *Request, status nvme.Status) {
 	const sectorShift = 9
 	now := q.group.poller.Now()
-	r.channel.stats[r.kind].record(r.bytes, now-r.started, status == nvme.Success)
 	if now >= q.busyUntil {
-		q.busyUntil = q.controller.markBusy(r.started, now)
+		q.busyUntil = q.controller.markBusy(r.io.Fetched, now)
 	}
 	if status != nvme.Success {
 		return
 	}
-	switch r.kind {
+	switch r.io.Op {
 	case OperationRead, OperationCompare:
 		q.counters.reads.Add(1)
 		q.counters.sectorsRead.Add(r.bytes >> sectorShift)

@@ -122,6 +122,11 @@ func (s *Subsystem) active() []*namespace {
 
 // AddNamespace shows device to hosts, with id as its UUID and NGUID. No poller may call it.
 func (s *Subsystem) AddNamespace(nsid uint32, id [16]byte, device bdev.Device) error {
+	return s.AddDisk(nsid, id, bdev.NewDisk(device, bdev.DiskOptions{}))
+}
+
+// AddDisk is AddNamespace for a disk that the caller made. Removing the namespace closes the disk.
+func (s *Subsystem) AddDisk(nsid uint32, id [16]byte, disk *bdev.Disk) error {
 	s.changing.Lock()
 	defer s.changing.Unlock()
 	switch {
@@ -137,12 +142,12 @@ func (s *Subsystem) AddNamespace(nsid uint32, id [16]byte, device bdev.Device) e
 			return fmt.Errorf("%w: NSID %d, with UUID %x", ErrNamespaceExists, other.nsid, other.id)
 		}
 	}
-	s.namespaces[nsid-1].Store(newNamespace(nsid, id, device))
+	s.namespaces[nsid-1].Store(&namespace{nsid: nsid, id: id, disk: disk})
 	s.announce(1 << (nsid - 1))
 	return nil
 }
 
-// RemoveNamespace fails the namespace's commands and closes its channels,
+// RemoveNamespace fails the namespace's commands and closes its disk,
 // without waiting for the network. The caller then closes the device. No poller may call it.
 func (s *Subsystem) RemoveNamespace(nsid uint32) error {
 	s.changing.Lock()
@@ -156,20 +161,18 @@ func (s *Subsystem) RemoveNamespace(nsid uint32) error {
 }
 
 func (s *Subsystem) withdraw(nsid uint32) {
-	s.namespaces[nsid-1].Store(nil)
-	var closing sync.WaitGroup
+	ns := s.namespaces[nsid-1].Swap(nil)
 	for _, g := range s.allGroups() {
-		closing.Add(1)
-		g.poller.Post(func() { g.closeChannel(nsid, closing.Done) })
+		g.poller.Post(func() { g.channels[nsid-1] = channel{} })
 	}
-	closing.Wait()
+	ns.disk.Close()
 }
 
 // NamespaceChanged rereads the device's Info, and tells hosts of a new size or
 // new health. Any goroutine may call it, and it does not wait.
 func (s *Subsystem) NamespaceChanged(nsid uint32) {
 	if ns := s.namespace(nsid); ns != nil {
-		ns.refresh()
+		ns.disk.Refresh()
 		s.announce(0)
 	}
 }
