@@ -5,52 +5,116 @@ import (
 	"go/token"
 	"io/fs"
 	"os"
+	"path"
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/npid-project/npid/test/internal/exports"
 )
 
-// layers lists the top folders from the lowest up.
-var layers = []string{"nvme", "accel", "tcp", "bdev", "crypto", "nvmf", "npi", "sma"}
+// ranks lists the product's packages from the lowest up. Each may import only those before it.
+var ranks = strings.Fields(`
+	internal/invariants internal/list internal/commit internal/crc32c internal/ffdhe internal/dirlock internal/version
+	proto/sma/nvme proto/sma/nvmf proto/sma/nvmf_tcp proto/sma/virtio_blk proto/sma proto/npid/v1
+	nvme nvme/auth internal/windowfile
+	accel/xts accel accel/lookaside/internal/engine accel/lookaside
+	poller
+	handover
+	hostmem
+	tcp/pdu tcp/internal/psktls tcp
+	bdev bdev/intent bdev/remote/linkwatch bdev/remote
+	crypto crypto/luks
+	nvmf nvmf/tcptarget npi/internal/crash npi npi/vfiouser npi/window vhost
+	internal/control/store internal/control/config internal/control/datapath internal/control/metrics
+	internal/control/qmp internal/control/model internal/control/api internal/control/opi
+	sma
+	internal/daemon
+	internal/target internal/host/vfio internal/host internal/host/workload
+	cmd/npid/internal/supervise cmd/npid/internal/demo cmd/npid
+	cmd/npictl/internal/npictl cmd/npictl
+	cmd/npihost/internal/nbd cmd/npihost/internal/report cmd/npihost
+`)
 
-// strangers are lower layers of which a layer must still know nothing.
+// strangers are lower packages, with those below their folders, of which a folder must still know nothing.
 var strangers = map[string][]string{
 	"accel":  {"nvme"},
-	"crypto": {"tcp"},
+	"crypto": {"tcp", "bdev/remote"},
+	"nvmf":   {"bdev/remote", "crypto"},
 	"npi":    {"tcp", "bdev", "crypto"},
+	"vhost":  {"tcp", "bdev/remote", "crypto", "nvmf", "npi"},
+	// The model serves every API alike.
+	"internal/control/model": {"google.golang.org/grpc", "proto/sma"},
+	// A host that shared the controller's code could share its mistakes.
+	"internal/host": {"nvmf", "npi"},
 }
+
+// rank puts the packages that serve only tests above all others, so that the product cannot import one.
+func rank(folder string) int {
+	if within(folder, "test") || strings.HasSuffix(folder, "test") {
+		return len(ranks)
+	}
+	return slices.Index(ranks, folder)
+}
+
+func within(folder, parent string) bool { return strings.HasPrefix(folder+"/", parent+"/") }
 
 func TestImportsRunOneWay(t *testing.T) {
-	tree, checked := os.DirFS("../.."), 0
-	for rank, layer := range layers {
-		must(t, fs.WalkDir(tree, layer, func(path string, _ fs.DirEntry, err error) error {
-			forTests := strings.HasSuffix(path, "_test.go") || strings.Contains(path, "test/")
-			if err != nil || forTests || !strings.HasSuffix(path, ".go") {
-				return err
+	for folder, imports := range importsByFolder(t) {
+		if rank(folder) < 0 {
+			t.Errorf("%s has no rank; add it to ranks, after all that it imports", folder)
+			continue
+		}
+		for _, imported := range imports {
+			other, ours := strings.CutPrefix(imported, exports.Module)
+			if ours && rank(other) > rank(folder) {
+				t.Errorf("%s imports %s, which ranks above it", folder, other)
 			}
-			for _, other := range foldersImportedBy(t, "../../"+path) {
-				checked++
-				if slices.Index(layers, other) > rank || slices.Contains(strangers[layer], other) {
-					t.Errorf("%s imports %s", path, other)
-				}
+			standard := !strings.Contains(imported, ".")
+			if !standard && rank(folder) < len(ranks) && isStranger(folder, other) {
+				t.Errorf("%s imports %s, of which it should know nothing", folder, other)
 			}
-			return nil
-		}))
-	}
-	if checked == 0 {
-		t.Error("found no imports")
+		}
 	}
 }
 
-func foldersImportedBy(t *testing.T, path string) (folders []string) {
-	t.Helper()
-	file, err := parser.ParseFile(token.NewFileSet(), path, nil, parser.ImportsOnly)
-	must(t, err)
-	for _, spec := range file.Imports {
-		if rest, ours := strings.CutPrefix(strings.Trim(spec.Path.Value, `"`), "github.com/npid-project/npid/"); ours {
-			folder, _, _ := strings.Cut(rest, "/")
-			folders = append(folders, folder)
+func isStranger(folder, other string) bool {
+	for parent, list := range strangers {
+		if within(folder, parent) && slices.ContainsFunc(list, func(stranger string) bool { return within(other, stranger) }) {
+			return true
 		}
 	}
-	return folders
+	return false
+}
+
+// importsByFolder reads every file but tests, whatever its build tags.
+func importsByFolder(t *testing.T) map[string][]string {
+	t.Helper()
+	imports := map[string][]string{}
+	must(t, fs.WalkDir(os.DirFS("../.."), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		if entry.IsDir() && slices.Contains([]string{".git", "bin", "dist", "testdata"}, entry.Name()) {
+			return fs.SkipDir
+		}
+		if !strings.HasSuffix(name, ".go") || strings.HasSuffix(name, "_test.go") {
+			return nil
+		}
+		file, err := parser.ParseFile(token.NewFileSet(), "../../"+name, nil, parser.ImportsOnly)
+		if err != nil {
+			return err
+		}
+		list := imports[path.Dir(name)]
+		for _, spec := range file.Imports {
+			list = append(list, strings.Trim(spec.Path.Value, `"`))
+		}
+		slices.Sort(list)
+		imports[path.Dir(name)] = slices.Compact(list)
+		return nil
+	}))
+	if !slices.Contains(imports["nvmf"], exports.Module+"bdev") {
+		t.Fatal("the walk missed the module's source")
+	}
+	return imports
 }
