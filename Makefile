@@ -11,6 +11,7 @@ GO_BUILD := CGO_ENABLED=0 go build -ldflags '-X $(MODULE)/internal/version.relea
 LINT_VERSION := 2.12.2
 BUF_VERSION := 1.66.0
 GRPCURL_VERSION := 1.9.3
+APIDIFF_VERSION := 0.0.0-20261211212107-2c960c75c82f
 PREBUILT := $(CURDIR)/bin/prebuilt
 LINT := $(or $(wildcard $(PREBUILT)/bin/golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION))
 BUF := $(or $(wildcard $(PREBUILT)/bin/buf),go run github.com/bufbuild/buf/cmd/buf@v$(BUF_VERSION))
@@ -19,12 +20,13 @@ export PATH := $(CURDIR)/bin/tools:$(PREBUILT)/bin:$(PATH)
 
 # "make lint" runs go vet once for all of these.
 GO_TEST := go test -vet=off
-DATA_PATH := ./accel/... ./bdev/... ./crypto ./npi/... ./nvme ./nvmf/... ./tcp/... \
-	./internal/crc32c ./handover ./poller ./internal/windowfile ./test/conformance ./test/stack
+DATA_PATH := ./accel/... ./bdev/... ./crypto/... ./handover ./npi/... ./nvme ./nvmf/... ./poller ./tcp/... \
+	./internal/crc32c ./internal/invariants ./internal/list ./internal/windowfile ./test/conformance ./test/stack \
+	$(wildcard ./hostmem ./internal/commit ./vhost)
 SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
 SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
 
-.PHONY: build prebuilt-tools precompile test test-race test-arm64 test-purego test-lookaside test-compat test-system test-lab lint generate check-generated fuzz bench packages clean
+.PHONY: build prebuilt-tools precompile test test-race test-arm64 test-purego test-lookaside test-invariants test-compat test-system test-lab lint generate check-generated fuzz bench packages clean
 
 build:
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -57,8 +59,13 @@ test-lookaside:
 	NPID_TEST_ACCEL=lookaside $(GO_TEST) -short $(DATA_PATH)
 	NPID_TEST_ACCEL=lookaside $(GO_TEST) ./test/restart
 
+# The data path again, with its costly checks compiled in.
+test-invariants:
+	$(GO_TEST) -short -tags invariants $(DATA_PATH)
+
 # Needs git's history, from which it builds each release.
 test-compat:
+	GOBIN=$(CURDIR)/bin/tools go install golang.org/x/exp/cmd/apidiff@v$(APIDIFF_VERSION)
 	$(GO_TEST) -tags compat -count=1 ./test/compat $(COMPAT_FLAGS)
 
 # Needs root, fio, openssl, iproute2, nftables and prometheus.
@@ -74,6 +81,7 @@ test-lab:
 lint:
 	go build ./...
 	go vet -tags compat,lab,system ./...
+	go vet -tags invariants $(DATA_PATH)
 	GOARCH=arm64 go vet ./accel/...
 	$(LINT) run
 	$(BUF) lint
