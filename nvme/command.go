@@ -2,13 +2,13 @@ package nvme
 
 import "unsafe"
 
-// Sizes of queue entries.
+// Sizes of queue entries (NVMe 1.4, 4.2 and 4.6).
 const (
 	CommandBytes    = 64
 	CompletionBytes = 16
 )
 
-// Admin opcodes.
+// Admin opcodes (NVMe 1.4, 5).
 const (
 	AdminDeleteSQ             uint8 = 0x00
 	AdminCreateSQ             uint8 = 0x01
@@ -24,7 +24,7 @@ const (
 	AdminDoorbellBufferConfig uint8 = 0x7c
 )
 
-// NVM command set opcodes.
+// NVM command set opcodes (NVMe 1.4, 6).
 const (
 	OpFlush             uint8 = 0x00
 	OpWrite             uint8 = 0x01
@@ -34,20 +34,20 @@ const (
 	OpDatasetManagement uint8 = 0x09
 )
 
-// Fields of Command.Flags.
+// Fields of Command.Flags (NVMe 1.4, 4.2).
 const (
 	FlagsFuseMask uint8 = 0x03
 	FlagsPSDTMask uint8 = 0xc0 // zero selects PRPs
 	FlagsSGL      uint8 = 0x40
 )
 
-// ForceUnitAccess is the FUA bit in CDW12 of a read or write.
+// ForceUnitAccess is the FUA bit in CDW12 of a read or write (NVMe 1.4, 6.9).
 const ForceUnitAccess uint32 = 1 << 30
 
-// AllNamespaces is the broadcast NSID.
+// AllNamespaces is the broadcast NSID (NVMe 1.4, 6.1).
 const AllNamespaces uint32 = 0xffffffff
 
-// Command is a submission queue entry.
+// Command is a submission queue entry (NVMe 1.4, 4.2).
 type Command struct {
 	Opcode uint8
 	Flags  uint8
@@ -74,7 +74,7 @@ func (c *Command) Bytes() *[CommandBytes]byte {
 // LBA is the first block of a read, write, compare or write zeroes.
 func (c *Command) LBA() uint64 { return uint64(c.CDW11)<<32 | uint64(c.CDW10) }
 
-// Blocks is the length that goes with LBA. The wire counts it from zero.
+// Blocks is the length that goes with LBA. The wire counts it from zero (NVMe 1.4, 6.9).
 func (c *Command) Blocks() uint32 { return c.CDW12&0xffff + 1 }
 
 // SetRange stores a range of 1 to 65536 blocks and keeps the other bits of CDW12.
@@ -97,7 +97,8 @@ func (c *Command) SetSGL(d SGLDescriptor) {
 // SGLDescriptorBytes is the size of an SGLDescriptor.
 const SGLDescriptorBytes = 16
 
-// SGL identifiers: the descriptor type in the high four bits, the subtype in the low four.
+// SGL identifiers: the descriptor type in the high four bits, the subtype in the low four
+// (NVMe 1.4, 4.4; NVMe/TCP 1.0, 3.3.2).
 const (
 	SGLDataBlock     uint8 = 0x00
 	SGLInCapsule     uint8 = 0x01 // a data block whose address is an offset
@@ -106,7 +107,7 @@ const (
 	SGLTransportData uint8 = 0x5a // moved in NVMe/TCP data PDUs
 )
 
-// SGLDescriptor is one element of a scatter gather list.
+// SGLDescriptor is one element of a scatter gather list (NVMe 1.4, 4.4).
 type SGLDescriptor struct {
 	Address uint64
 	Length  uint32
@@ -114,17 +115,17 @@ type SGLDescriptor struct {
 	Type    uint8
 }
 
-// DSMDeallocate is the AD bit in CDW11 of Dataset Management.
+// DSMDeallocate is the AD bit in CDW11 of Dataset Management (NVMe 1.4, 6.7).
 const DSMDeallocate uint32 = 1 << 2
 
-// DSMRange is one range in the data of Dataset Management. Blocks counts from one.
+// DSMRange is one range in the data of Dataset Management. Blocks counts from one (NVMe 1.4, 6.7).
 type DSMRange struct {
 	Attributes uint32
 	Blocks     uint32
 	LBA        uint64
 }
 
-// Completion is a completion queue entry.
+// Completion is a completion queue entry (NVMe 1.4, 4.6).
 type Completion struct {
 	Result      uint64 // dwords 0 and 1
 	SQHead      uint16

@@ -24,7 +24,7 @@ func Unmarshal(wire []byte, layout any) error {
 	return nil
 }
 
-// PutASCII stores text in a field that the specification pads with spaces.
+// PutASCII stores text in a field that the specification pads with spaces (NVMe 1.4, 1.5).
 func PutASCII(field []byte, text string) {
 	for i := copy(field, text); i < len(field); i++ {
 		field[i] = ' '

@@ -1,9 +1,9 @@
 package nvme
 
-// OpFabrics is the opcode of every Fabrics command. The low byte of NSID holds its type.
+// OpFabrics is the opcode of every Fabrics command. The low byte of NSID holds its type (NVMe 2.1, 4.1.2).
 const OpFabrics uint8 = 0x7f
 
-// Fabrics command types.
+// Fabrics command types (NVMe 2.1, 6).
 const (
 	FabricsPropertySet uint8 = 0x00
 	FabricsConnect     uint8 = 0x01
@@ -12,13 +12,13 @@ const (
 	FabricsAuthReceive uint8 = 0x06
 )
 
-// DiscoveryNQN is the well-known name of every discovery subsystem.
+// DiscoveryNQN is the well-known name of every discovery subsystem (NVMe 2.1, Discovery Controller).
 const DiscoveryNQN = "nqn.2014-08.org.nvmexpress.discovery"
 
-// MaxNQNBytes is the longest NVMe qualified name.
+// MaxNQNBytes is the longest NVMe qualified name (NVMe 2.1, 4.7).
 const MaxNQNBytes = 223
 
-// AnyController asks Connect for a new controller.
+// AnyController asks Connect for a new controller (NVMe 2.1, 6.3).
 const AnyController uint16 = 0xffff
 
 // Sizes of the Fabrics layouts.
@@ -28,7 +28,7 @@ const (
 	DiscoveryEntryBytes  = 1024
 )
 
-// Values in a DiscoveryEntry.
+// Values in a DiscoveryEntry (NVMe 2.1, Discovery Log Page).
 const (
 	TransportTCP uint8 = 3
 
@@ -39,7 +39,7 @@ const (
 	SubtypeNVM      uint8 = 2
 )
 
-// ConnectData is the data of a Connect command.
+// ConnectData is the data of a Connect command (NVMe 2.1, 6.3).
 type ConnectData struct {
 	HostID  [16]byte
 	CNTLID  uint16
@@ -49,7 +49,7 @@ type ConnectData struct {
 	_       [256]byte
 }
 
-// DiscoveryHeader starts the discovery log.
+// DiscoveryHeader starts the discovery log (NVMe 2.1, Discovery Log Page).
 type DiscoveryHeader struct {
 	Generation uint64
 	Records    uint64
@@ -57,7 +57,8 @@ type DiscoveryHeader struct {
 	_          [1006]byte
 }
 
-// DiscoveryEntry is one record of the discovery log. Fields bear the specification's names.
+// DiscoveryEntry is one record of the discovery log. Fields bear the specification's names
+// (NVMe 2.1, Discovery Log Page).
 type DiscoveryEntry struct {
 	TRTYPE  uint8
 	ADRFAM  uint8

@@ -1,9 +1,9 @@
 package nvme
 
-// IdentifyBytes is the size of every Identify data structure.
+// IdentifyBytes is the size of every Identify data structure (NVMe 1.4, 5.15).
 const IdentifyBytes = 4096
 
-// Identify's CNS values, in the low byte of CDW10.
+// Identify's CNS values, in the low byte of CDW10 (NVMe 1.4, 5.15.1).
 const (
 	CNSNamespace            uint8 = 0x00
 	CNSController           uint8 = 0x01
@@ -11,25 +11,25 @@ const (
 	CNSNamespaceDescriptors uint8 = 0x03
 )
 
-// Types of namespace identification descriptor. Each is a type byte, a length
-// byte, two reserved bytes and the identifier.
+// Types of namespace identification descriptor. Each is a type byte, a length byte, two reserved bytes and the
+// identifier (NVMe 1.4, 5.15.2).
 const (
 	DescriptorEUI64 uint8 = 1
 	DescriptorNGUID uint8 = 2
 	DescriptorUUID  uint8 = 3
 )
 
-// Bits of IdentifyController.ONCS.
+// Bits of IdentifyController.ONCS (NVMe 1.4, 5.15.2.2).
 const (
 	ONCSCompare           uint16 = 1 << 0
 	ONCSDatasetManagement uint16 = 1 << 2
 	ONCSWriteZeroes       uint16 = 1 << 3
 )
 
-// OACSDoorbellBuffer is the bit of IdentifyController.OACS for shadow doorbells.
+// OACSDoorbellBuffer is the bit of IdentifyController.OACS for shadow doorbells (NVMe 1.4, 5.15.2.2).
 const OACSDoorbellBuffer uint16 = 1 << 8
 
-// IdentifyController is the data of CNS 01h. Fields bear the specification's names.
+// IdentifyController is the data of CNS 01h. Fields bear the specification's names (NVMe 1.4, 5.15.2.2).
 type IdentifyController struct {
 	VID       uint16
 	SSVID     uint16
@@ -99,7 +99,7 @@ type IdentifyController struct {
 	_         [2292]byte
 }
 
-// IdentifyNamespace is the data of CNS 00h. Fields bear the specification's names.
+// IdentifyNamespace is the data of CNS 00h. Fields bear the specification's names (NVMe 1.4, 5.15.2.1).
 type IdentifyNamespace struct {
 	NSZE     uint64
 	NCAP     uint64
@@ -127,7 +127,7 @@ type IdentifyNamespace struct {
 	_        [3712]byte
 }
 
-// LBAFormat describes one block size.
+// LBAFormat describes one block size (NVMe 1.4, 5.15.2.1).
 type LBAFormat struct {
 	MS    uint16 // metadata bytes per block
 	LBADS uint8  // log2 of the block size
@@ -137,7 +137,7 @@ type LBAFormat struct {
 // Format returns the LBA format in use.
 func (ns *IdentifyNamespace) Format() LBAFormat {
 	index := ns.FLBAS & 0x0f
-	if ns.NLBAF >= 16 { // NVMe 2.0 keeps two more bits apart.
+	if ns.NLBAF >= 16 { // NVMe 2.0 puts the index's two high bits in bits 5 and 6.
 		index |= ns.FLBAS & 0x60 >> 1
 	}
 	return ns.LBAF[index]

@@ -1,6 +1,6 @@
 package nvme
 
-// Log page identifiers.
+// Log page identifiers (NVMe 1.4, 5.14.1).
 const (
 	LogError             uint8 = 0x01
 	LogSMART             uint8 = 0x02
@@ -11,10 +11,11 @@ const (
 	LogDiscovery         uint8 = 0x70
 )
 
-// RetainAsyncEvent is the RAE bit in CDW10 of Get Log Page.
+// RetainAsyncEvent is the RAE bit in CDW10 of Get Log Page (NVMe 1.4, 5.14).
 const RetainAsyncEvent uint32 = 1 << 15
 
-// GetLogPage builds the command that reads part of a log. Offset and length are multiples of four.
+// GetLogPage builds the command that reads part of a log. Offset and length are multiples of four
+// (NVMe 1.4, 5.14).
 func GetLogPage(page uint8, nsid uint32, offset uint64, length int) Command {
 	dwords := uint32(length/4 - 1)
 	return Command{
@@ -30,7 +31,7 @@ const (
 	ErrorEntryBytes = 64
 )
 
-// SMARTLog is the SMART / Health Information page.
+// SMARTLog is the SMART / Health Information page (NVMe 1.4, 5.14.1.2).
 type SMARTLog struct {
 	CriticalWarning   uint8
 	TemperatureKelvin uint16
@@ -51,7 +52,7 @@ type SMARTLog struct {
 	_                 [320]byte
 }
 
-// ErrorEntry is one entry of the Error Information page.
+// ErrorEntry is one entry of the Error Information page (NVMe 1.4, 5.14.1).
 type ErrorEntry struct {
 	Count             uint64
 	SQID              uint16

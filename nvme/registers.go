@@ -1,6 +1,6 @@
 package nvme
 
-// Offsets of the controller's registers, which Fabrics calls properties.
+// Offsets of the controller's registers, which Fabrics calls properties (NVMe 1.4, 3.1).
 const (
 	RegCAP       = 0x00
 	RegVS        = 0x08
@@ -14,13 +14,13 @@ const (
 	RegDoorbells = 0x1000
 )
 
-// Version14 is NVMe 1.4 as the VS register gives it.
+// Version14 is NVMe 1.4 as the VS register gives it (NVMe 1.4, 3.1.2).
 const Version14 uint32 = 0x00010400
 
-// PageBytes is the smallest memory page size, and the unit of MDTS.
+// PageBytes is the smallest memory page size, and the unit of MDTS (NVMe 1.4, 3.1.1).
 const PageBytes = 4096
 
-// Fields of CAP.
+// Fields of CAP (NVMe 1.4, 3.1.1).
 const (
 	CAPMaxEntriesMask uint64 = 0xffff // counts from zero
 	CAPContiguous     uint64 = 1 << 16
@@ -30,7 +30,7 @@ const (
 	CAPMinPageShift          = 48 // four bits
 )
 
-// Fields of CC.
+// Fields of CC (NVMe 1.4, 3.1.5).
 const (
 	CCEnable          uint32 = 1 << 0
 	CCCommandSetMask  uint32 = 7 << 4
@@ -42,7 +42,7 @@ const (
 	CCEntrySizes      uint32 = 6<<16 | 4<<20 // 64-byte commands, 16-byte completions
 )
 
-// Fields of CSTS.
+// Fields of CSTS (NVMe 1.4, 3.1.6).
 const (
 	CSTSReady            uint32 = 1 << 0
 	CSTSFatal            uint32 = 1 << 1

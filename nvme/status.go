@@ -2,17 +2,17 @@ package nvme
 
 import "fmt"
 
-// Status is the status field of a completion, without the phase tag: the code
-// in bits 0-7, its type in bits 8-10, and then the retry delay and flags.
+// Status is the status field of a completion, without the phase tag: the code in bits 0-7, its type in bits 8-10,
+// and then the retry delay and flags (NVMe 1.4, 4.6.1).
 type Status uint16
 
-// Flags that may accompany any status.
+// Flags that may accompany any status (NVMe 1.4, 4.6.1).
 const (
 	More       Status = 1 << 13 // the error log has an entry for the command
 	DoNotRetry Status = 1 << 14
 )
 
-// Generic statuses.
+// Generic statuses (NVMe 1.4, 4.6.1).
 const (
 	Success                 Status = 0x000
 	InvalidOpcode           Status = 0x001
@@ -41,7 +41,7 @@ const (
 	ReservationConflict     Status = 0x083
 )
 
-// Command-specific statuses.
+// Command-specific statuses (NVMe 1.4, 4.6.1).
 const (
 	InvalidCQ                   Status = 0x100
 	InvalidQueueID              Status = 0x101
@@ -56,7 +56,7 @@ const (
 	FeatureNotNamespaceSpecific Status = 0x10f
 )
 
-// Statuses specific to Fabrics commands. I/O commands give 0x180 to 0x182 other meanings.
+// Statuses specific to Fabrics commands (NVMe 2.1, 4.2.3). I/O commands give 0x180 to 0x182 other meanings.
 const (
 	ConnectIncompatibleFormat Status = 0x180
 	ConnectControllerBusy     Status = 0x181
@@ -66,7 +66,7 @@ const (
 	AuthenticationRequired    Status = 0x191
 )
 
-// Media and data integrity statuses.
+// Media and data integrity statuses (NVMe 1.4, 4.6.1).
 const (
 	WriteFault           Status = 0x280
 	UnrecoveredReadError Status = 0x281
@@ -74,7 +74,7 @@ const (
 	AccessDenied         Status = 0x286
 )
 
-// Path-related statuses.
+// Path-related statuses (NVMe 1.4, 4.6.1).
 const (
 	InternalPathError   Status = 0x300
 	ANAPersistentLoss   Status = 0x301

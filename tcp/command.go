@@ -15,8 +15,8 @@ type Command struct {
 	// Offset and Size select this command's part of Data: whole cipher blocks,
 	// and at most Info.MaxTransferBytes.
 	Offset, Size int
-	// TakeFirst has all of a write's data taken before its command is sent. That
-	// costs a copy, but then no loss of its memory can end the connection.
+	// TakeFirst copies all of a write's data to a bounce buffer before its command is sent. Then the connection
+	// survives even if the write's memory is unmapped.
 	TakeFirst bool
 	// Done receives the result. Bind it once, not for each I/O.
 	Done func(Result)
@@ -55,7 +55,7 @@ type Result struct {
 	DataErr error
 }
 
-// Bits 0 and 1 of an opcode, or of a Fabrics command type, give the direction of its data.
+// Bits 0 and 1 of an opcode, or of a Fabrics command type, give the direction of its data (NVMe 1.4, 5 and 6).
 const (
 	directionMask  = 3
 	toController   = 1
@@ -69,7 +69,7 @@ func directionOf(command *nvme.Command) uint8 {
 	return command.Opcode & directionMask
 }
 
-// setDataPointer describes size bytes, in the capsule or in data PDUs.
+// setDataPointer describes size bytes, in the capsule or in data PDUs (NVMe/TCP 1.0, 3.3.2).
 func setDataPointer(command *nvme.Command, size int, inCapsule bool) {
 	descriptor := nvme.SGLDescriptor{Length: uint32(size), Type: nvme.SGLTransportData}
 	if inCapsule {

@@ -9,7 +9,7 @@ import (
 	"github.com/npid-project/npid/tcp/pdu"
 )
 
-// Parts of the result of Connect.
+// Parts of the result of Connect (NVMe 2.1, 6.3).
 const (
 	connectNeedsAuthentication = 1 << 17
 	connectNeedsSecureChannel  = 1 << 18
@@ -20,49 +20,50 @@ const (
 
 // open dials, secures and initializes a connection, and runs setUp on it.
 // If that fails or ctx ends first, the connection is closed.
-func open(ctx context.Context, o *Options, setUp func(*link) error) (*link, error) {
+func open(ctx context.Context, o *Options, setUp func(*blockingConn) error) (*blockingConn, error) {
 	dialing, cancel := context.WithTimeout(ctx, o.AdminTimeout)
 	conn, err := o.Dial(dialing, "tcp", o.Address)
 	cancel()
 	if err != nil {
 		return nil, err
 	}
-	// However the connection ends, even with the process, the kernel must not go on sending old writes.
+	// With no linger, closing the socket discards unsent data, even if the process dies. So the kernel cannot send
+	// old writes later.
 	if lingerer, ok := conn.(interface{ SetLinger(seconds int) error }); ok {
 		_ = lingerer.SetLinger(0) // It fails only on a dead connection, which the next step finds.
 	}
-	l := newLink(conn, o.AdminTimeout)
-	stop := context.AfterFunc(ctx, func() { _ = l.fail(context.Cause(ctx)) })
-	err = l.secure(o)
+	bc := newBlockingConn(conn, o.AdminTimeout)
+	stop := context.AfterFunc(ctx, func() { _ = bc.fail(context.Cause(ctx)) })
+	err = bc.secure(o)
 	if err == nil {
-		err = l.initialize(o)
+		err = bc.initialize(o)
 	}
 	if err == nil {
-		err = setUp(l)
+		err = setUp(bc)
 	}
 	if !stop() && err == nil {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
-		_ = l.fail(err)
+		_ = bc.fail(err)
 		return nil, err
 	}
-	return l, nil
+	return bc, nil
 }
 
-// initialize exchanges ICReq and ICResp.
-func (l *link) initialize(o *Options) error {
-	defer l.limit("initializing the connection", l.timeout)()
-	// Linux's target takes no HPDA but zero, and older ones no other MAXR2T.
+// initialize exchanges ICReq and ICResp (NVMe/TCP 1.0, 3.1).
+func (bc *blockingConn) initialize(o *Options) error {
+	defer bc.failAfter("initializing the connection", bc.timeout)()
+	// HPDA and MAXR2T stay zero: Linux's target accepts no other HPDA, and its older versions no other MAXR2T.
 	request := pdu.ICReq{HeaderDigest: o.HeaderDigest != DigestOff, DataDigest: o.DataDigest != DigestOff}
 	wire := make([]byte, pdu.ICBytes)
 	request.Put(wire)
-	if err := l.write(wire); err != nil {
+	if err := bc.write(wire); err != nil {
 		return err
 	}
-	response, err := l.readICResp(request)
+	response, err := bc.readICResp(request)
 	if err != nil {
-		if err = l.reject(err); o.TLS == nil && !errors.Is(err, ErrTimeout) {
+		if err = bc.reject(err); o.TLS == nil && !errors.Is(err, ErrTimeout) {
 			return fmt.Errorf("no NVMe/TCP greeting (does the target require TLS?): %w", err)
 		}
 		return err
@@ -73,38 +74,38 @@ func (l *link) initialize(o *Options) error {
 	case o.DataDigest == DigestRequired && !response.DataDigest:
 		return fmt.Errorf("%w: the data digest", ErrDigestDeclined)
 	}
-	l.tx, l.rx = pdu.Framings(request, response)
-	l.maxH2CBytes = response.MaxH2CData
+	bc.tx, bc.rx = pdu.Framings(request, response)
+	bc.maxH2CBytes = response.MaxH2CData
 	return nil
 }
 
-func (l *link) readICResp(request pdu.ICReq) (pdu.ICResp, error) {
-	frame, err := l.readHeader()
+func (bc *blockingConn) readICResp(request pdu.ICReq) (pdu.ICResp, error) {
+	frame, err := bc.readHeader()
 	if err != nil {
 		return pdu.ICResp{}, err
 	}
 	if frame.Type != pdu.TypeICResp {
-		return pdu.ICResp{}, unexpected(frame, l.header[:])
+		return pdu.ICResp{}, unexpected(frame, bc.header[:])
 	}
-	return pdu.ParseICResp(l.header[:], request)
+	return pdu.ParseICResp(bc.header[:], request)
 }
 
 func fabrics(commandType uint8) nvme.Command {
 	return nvme.Command{Opcode: nvme.OpFabrics, NSID: uint32(commandType)}
 }
 
-// connect creates a queue that holds depth commands, and authenticates if the target asks.
-func (l *link) connect(o *Options, controller, qid uint16, depth int) (id uint16, authenticated bool, err error) {
+// connect creates a queue that holds depth commands, and authenticates if the target asks (NVMe 2.1, 6.3).
+func (bc *blockingConn) connect(o *Options, controller, qid uint16, depth int) (id uint16, authenticated bool, err error) {
 	data := nvme.ConnectData{HostID: o.HostID, CNTLID: controller}
 	copy(data.SUBNQN[:], o.SubNQN)
 	copy(data.HOSTNQN[:], o.HostNQN)
 	command := fabrics(nvme.FabricsConnect)
-	// SQSIZE counts from zero, and one entry always stays empty.
+	// SQSIZE counts from zero, and one entry always stays empty (NVMe 1.4, 4.1.2).
 	command.CDW10, command.CDW11 = uint32(qid)<<16, uint32(depth)
 	if qid == 0 {
 		command.CDW12 = uint32(o.KeepAlive.Milliseconds())
 	}
-	result, err := l.do("Connect", command, nvme.Marshal(&data))
+	result, err := bc.do("Connect", command, nvme.Marshal(&data))
 	switch {
 	case hasStatus(err, nvme.ConnectInvalidParameters) && result&connectBadFieldMask == connectBadSubNQN:
 		err = fmt.Errorf("%w: %w", ErrNoSubsystem, err)
@@ -112,7 +113,7 @@ func (l *link) connect(o *Options, controller, qid uint16, depth int) (id uint16
 	case result&connectNeedsSecureChannel != 0:
 		err = fmt.Errorf("%w: the target requires secure channel concatenation, which is not supported", ErrAuthentication)
 	case result&connectNeedsAuthentication != 0:
-		authenticated, err = true, l.authenticate(o)
+		authenticated, err = true, bc.authenticate(o)
 	}
 	return uint16(result), authenticated, err
 }
@@ -128,6 +129,7 @@ func isRefusal(err error) bool {
 	return ok
 }
 
+// propertyGet builds the command that reads a register (NVMe 2.1, 6.5).
 func propertyGet(offset uint32) nvme.Command {
 	command := fabrics(nvme.FabricsPropertyGet)
 	command.CDW11 = offset
@@ -137,6 +139,7 @@ func propertyGet(offset uint32) nvme.Command {
 	return command
 }
 
+// propertySet builds the command that writes a register (NVMe 2.1, 6.6).
 func propertySet(offset, value uint32) nvme.Command {
 	command := fabrics(nvme.FabricsPropertySet)
 	command.CDW11, command.CDW12 = offset, value

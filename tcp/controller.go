@@ -13,22 +13,22 @@ import (
 )
 
 const (
-	// adminDepth fills the smallest admin queue that a target may have.
+	// adminDepth fills the smallest admin queue that a target may have (NVMe 2.1, Discovery Log Page: ASQSZ).
 	adminDepth = 31
-	// reservedAdminPlaces keeps room for one keep-alive and one event request.
-	reservedAdminPlaces = 2
+	// reservedAdminSlots keeps room for one keep-alive and one event request.
+	reservedAdminSlots = 2
 
 	statusPollInterval = 5 * time.Millisecond
 )
 
 // Controller is an association with one controller of a target. It is safe for concurrent use.
 type Controller struct {
-	options   Options
-	info      Info
-	admin     *link
-	pageShift uint          // of the smallest page, over 4 KiB
-	places    chan struct{} // holds a token for each command of execute in flight
-	events    chan nvme.AsyncEvent
+	options    Options
+	info       Info
+	admin      *blockingConn
+	pageShift  uint          // of the smallest page, over 4 KiB
+	adminSlots chan struct{} // a semaphore for the commands of execute
+	events     chan nvme.AsyncEvent
 
 	shuttingDown atomic.Bool
 }
@@ -52,9 +52,9 @@ type Info struct {
 // Connect creates and enables a controller. ctx limits only the connecting.
 func Connect(ctx context.Context, options Options) (*Controller, error) {
 	c := &Controller{
-		options: options,
-		places:  make(chan struct{}, adminDepth-reservedAdminPlaces),
-		events:  make(chan nvme.AsyncEvent),
+		options:    options,
+		adminSlots: make(chan struct{}, adminDepth-reservedAdminSlots),
+		events:     make(chan nvme.AsyncEvent),
 	}
 	err := c.options.complete()
 	if err == nil {
@@ -70,7 +70,7 @@ func Connect(ctx context.Context, options Options) (*Controller, error) {
 func (c *Controller) Info() *Info { return &c.info }
 
 // Done is closed when the association has ended. No keep-alive is sent after that.
-func (c *Controller) Done() <-chan struct{} { return c.admin.life.Done() }
+func (c *Controller) Done() <-chan struct{} { return c.admin.lifetime.Done() }
 
 // Err returns why the association ended, or nil while it lasts.
 func (c *Controller) Err() error { return c.admin.err() }
@@ -86,7 +86,7 @@ func (c *Controller) Fail(reason error) { _ = c.admin.fail(reason) }
 // Close is Fail with ErrClosed.
 func (c *Controller) Close() { c.Fail(ErrClosed) }
 
-// Shutdown has the target shut the controller down, which flushes its cache, and then closes it.
+// Shutdown has the target shut the controller down, which flushes its cache, and then closes it (NVMe 2.1, 3.6.2).
 func (c *Controller) Shutdown(ctx context.Context) error {
 	defer c.Close()
 	c.shuttingDown.Store(true)
@@ -100,18 +100,18 @@ func (c *Controller) Shutdown(ctx context.Context) error {
 // One that outlasts Options.AdminTimeout ends the association.
 func (c *Controller) execute(ctx context.Context, name string, command nvme.Command, data []byte) (uint64, error) {
 	select {
-	case c.places <- struct{}{}:
+	case c.adminSlots <- struct{}{}:
 	case <-c.Done():
 		return 0, fmt.Errorf("%s: %w", name, c.Err())
 	case <-ctx.Done():
 		return 0, fmt.Errorf("%s: %w", name, context.Cause(ctx))
 	}
-	return c.admin.execute(ctx, request{name, command, data, c.options.AdminTimeout, func() { <-c.places }})
+	return c.admin.execute(ctx, request{name, command, data, c.options.AdminTimeout, func() { <-c.adminSlots }})
 }
 
 // awaitStatus polls CSTS until the bits of mask read as want.
 func (c *Controller) awaitStatus(ctx context.Context, step string, timeout time.Duration, mask, want uint32) error {
-	defer c.admin.limit(step, timeout)()
+	defer c.admin.failAfter(step, timeout)()
 	for {
 		status, err := c.execute(ctx, "read the controller's status", propertyGet(nvme.RegCSTS), nil)
 		switch {
@@ -134,7 +134,7 @@ func (c *Controller) ConnectQueue(ctx context.Context, qid uint16, p *poller.Pol
 		return nil, fmt.Errorf("connect I/O queue %d to %s at %s: %w", qid, c.options.SubNQN, c.options.Address, err)
 	}
 	p.Post(q.start)
-	context.AfterFunc(c.admin.life, func() { p.Post(func() { q.fail(c.Err()) }) })
+	context.AfterFunc(c.admin.lifetime, func() { p.Post(func() { q.fail(c.Err()) }) })
 	return q, nil
 }
 
@@ -147,23 +147,23 @@ func (c *Controller) connectQueue(ctx context.Context, qid uint16, p *poller.Pol
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer context.AfterFunc(c.admin.life, func() { cancel(c.Err()) })()
-	l, err := open(ctx, &c.options, func(l *link) error {
-		_, _, err := l.connect(&c.options, c.info.ID, qid, c.info.QueueDepth)
+	defer context.AfterFunc(c.admin.lifetime, func() { cancel(c.Err()) })()
+	bc, err := open(ctx, &c.options, func(bc *blockingConn) error {
+		_, _, err := bc.connect(&c.options, c.info.ID, qid, c.info.QueueDepth)
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
-	socket, err := l.detach()
+	socket, err := bc.detach()
 	if err != nil {
-		return nil, l.fail(err)
+		return nil, bc.fail(err)
 	}
 	return newQueue(queueConfig{
-		poller: p, socket: socket, tx: l.tx, rx: l.rx,
+		poller: p, socket: socket, tx: bc.tx, rx: bc.rx,
 		depth: c.info.QueueDepth, timeout: c.options.CommandTimeout,
 		inCapsuleBytes: inCapsuleBytes(&c.info.Identify),
-		maxH2CBytes:    int(min(l.maxH2CBytes, maxTransferBytes)) &^ (accel.MaxBlockBytes - 1), // so as to cut no block
+		maxH2CBytes:    int(min(bc.maxH2CBytes, maxTransferBytes)) &^ (accel.MaxBlockBytes - 1), // whole cipher blocks
 		ended:          c.queueEnded,
 	}), nil
 }
@@ -174,9 +174,9 @@ func (c *Controller) queueEnded(reason error) {
 	}
 }
 
-// inCapsuleBytes is the most data that an I/O command may carry with it.
+// inCapsuleBytes is the most data that an I/O command may carry with it (NVMe/TCP 1.0, 3.3.1).
 func inCapsuleBytes(id *nvme.IdentifyController) int {
-	if id.ICDOFF != 0 { // It has no meaning over TCP, and R2T always works.
+	if id.ICDOFF != 0 { // It must be zero over TCP. R2T works whatever it is.
 		return 0
 	}
 	return int(min(max(int64(id.IOCCSZ)*16-nvme.CommandBytes, 0), maxTransferBytes))

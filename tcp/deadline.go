@@ -2,10 +2,10 @@ package tcp
 
 import "fmt"
 
-// Only the oldest command's clock runs. So a target that works slowly through
-// a backlog keeps its connection, and one that sits on a command loses it.
+// Only the oldest command is timed, from when it becomes the oldest. So a target that works slowly through a
+// backlog keeps its connection, and one that never completes a command loses it.
 
-func (q *Queue) enlist(s *slot) {
+func (q *Queue) startDeadline(s *slot) {
 	if s.older = q.newest; s.older == nil {
 		q.setOldest(s)
 	} else {
@@ -17,7 +17,7 @@ func (q *Queue) enlist(s *slot) {
 	}
 }
 
-func (q *Queue) delist(s *slot) {
+func (q *Queue) stopDeadline(s *slot) {
 	if s.older == nil {
 		q.setOldest(s.newer)
 	} else {
@@ -32,7 +32,8 @@ func (q *Queue) delist(s *slot) {
 
 func (q *Queue) setOldest(s *slot) { q.oldest, q.deadline = s, q.poller.Now()+q.timeout }
 
-// checkDeadline ends the connection if a command is overdue, since its id can never be used again.
+// checkDeadline ends the connection if a command is overdue. Nothing else can free its id, since the target may
+// yet answer.
 func (q *Queue) checkDeadline() {
 	switch left := q.deadline - q.poller.Now(); {
 	case q.oldest == nil:

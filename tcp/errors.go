@@ -2,8 +2,8 @@ package tcp
 
 import "errors"
 
-// Failures that callers tell apart, with errors.Is. A refused command is an
-// nvme.StatusError, and a breach of the protocol by either end is a *pdu.Error.
+// Failures that callers tell apart, with errors.Is. A refused command is an nvme.StatusError, and a protocol
+// violation by either end is a *pdu.Error.
 var (
 	ErrAuthentication = errors.New("authentication failed")
 	ErrNoSubsystem    = errors.New("the target does not serve this subsystem")

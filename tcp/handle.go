@@ -9,7 +9,8 @@ import (
 	"github.com/npid-project/npid/tcp/pdu"
 )
 
-// maxR2Ts is how many unanswered R2Ts one command may have. We ask for one at a time, and tolerate more.
+// maxR2Ts is how many unanswered R2Ts one command may have. Our MAXR2T allows one (NVMe/TCP 1.0, 3.6.2.2), but
+// more are tolerated.
 const maxR2Ts = 16
 
 // handle acts on one whole PDU.
@@ -38,7 +39,7 @@ func unknownCommand(field uint32, cid uint16) error {
 	return pdu.InvalidField(field, "no command in flight has id %#04x", cid)
 }
 
-// checkRange holds a target to moving a command's data once, in order.
+// checkRange fails unless the target moves a command's data once and in order (NVMe/TCP 1.0, 3.3.2.1 and 3.3.2.2).
 func checkRange(t pdu.Transfer, next, size int) error {
 	if t.Length == 0 || uint64(t.Offset) != uint64(next) || uint64(t.Length) > uint64(size-next) {
 		return pdu.Errorf(pdu.DataOutOfRange, 0, "%d bytes at offset %d, when %d of %d are accounted for", t.Length, t.Offset, next, size)
@@ -50,7 +51,8 @@ func errEarlySuccess() error {
 	return pdu.Errorf(pdu.SequenceError, 0, "a command succeeded before all its data was moved")
 }
 
-// checkStart refuses a PDU by its header, rather than wait for data that may not fit.
+// checkStart validates a PDU whose data has not all arrived, so that we never wait for more than the buffer can
+// take.
 func (q *Queue) checkStart(frame pdu.Frame, wire []byte) (err error) {
 	if frame.Type == pdu.TypeC2HData {
 		_, err = q.findTransfer(pdu.TransferOf(wire), fromController)
@@ -66,7 +68,7 @@ func (q *Queue) findTransfer(t pdu.Transfer, direction uint8) (*slot, error) {
 	if s.direction != direction || direction == toController && s.size <= q.inCapsuleBytes {
 		return nil, pdu.Errorf(pdu.SequenceError, 0, "command %#04x has no such data to move", t.CID)
 	}
-	return s, checkRange(t, s.offered, s.size)
+	return s, checkRange(t, s.targetOffset, s.size)
 }
 
 func (q *Queue) handleResponse(completion nvme.Completion) error {
@@ -75,18 +77,18 @@ func (q *Queue) handleResponse(completion nvme.Completion) error {
 		return unknownCommand(pdu.FieldResponseCID, completion.CID)
 	}
 	if completion.Status().Code() == nvme.Success {
-		moved := s.offered
+		moved := s.targetOffset
 		if s.direction == toController {
-			moved = s.staged
+			moved = s.built
 		}
 		if moved < s.size || s.unsent > 0 {
 			return errEarlySuccess()
 		}
 	} else if len(s.r2ts) > 0 {
-		q.forgetR2Ts(s)
+		q.dropR2Ts(s)
 	}
 	s.answered, s.status = true, completion.Status()
-	q.settle(s)
+	q.completeIfIdle(s)
 	return nil
 }
 
@@ -99,29 +101,31 @@ func (q *Queue) handleR2T(t pdu.Transfer) error {
 		return pdu.Errorf(pdu.LimitExceeded, 0, "over %d R2Ts at once for one command", maxR2Ts)
 	}
 	if len(s.r2ts) == 0 {
-		q.out.asked = append(q.out.asked, s)
+		q.out.r2tQueue = append(q.out.r2tQueue, s)
 	}
 	s.r2ts = append(s.r2ts, t)
-	s.offered += int(t.Length)
+	s.targetOffset += int(t.Length)
 	q.poller.Defer(&q.job)
 	return nil
 }
 
+// handleData stores the data of a read (NVMe/TCP 1.0, 3.3.2.1). A bad data digest fails the command, not the
+// connection (NVMe/TCP 1.0, 3.5).
 func (q *Queue) handleData(frame pdu.Frame, wire []byte) error {
 	s, err := q.findTransfer(pdu.TransferOf(wire), fromController)
 	if err != nil {
 		return err
 	}
-	offset, data := s.offered, frame.Data(wire)
-	s.offered += len(data)
+	offset, data := s.targetOffset, frame.Data(wire)
+	s.targetOffset += len(data)
 	success := frame.Flags&pdu.FlagSuccess != 0
-	if success && s.offered < s.size {
+	if success && s.targetOffset < s.size {
 		return errEarlySuccess()
 	}
 	switch {
-	case s.abandoned || s.damaged || s.dataErr != nil: // The data is of no use.
+	case s.abandoned || s.badDigest || s.dataErr != nil: // The data is of no use.
 	case (offset|len(data))&s.blockMask == 0:
-		p := q.takePiece(roleReceive, s, q.in.buffer)
+		p := q.takePDU(roleReceive, s, q.in.buffer)
 		sequence := s.slice(p, offset, data)
 		if q.rx.DataDigest {
 			sequence.AppendCheckCRC32C(frame.DataDigest(wire))
@@ -129,32 +133,32 @@ func (q *Queue) handleData(frame pdu.Frame, wire []byte) error {
 		sequence.Reverse()
 		q.runSequence(p)
 	case q.rx.DataDigest && pdu.Digest(data) != frame.DataDigest(wire):
-		s.damaged = true
+		s.badDigest = true
 	default:
-		q.storeCut(s, offset, data)
+		q.storeUnaligned(s, offset, data)
 	}
 	if success {
 		s.answered = true
-		q.settle(s)
+		q.completeIfIdle(s)
 	}
 	return nil
 }
 
-// storeCut stores verified data that starts or ends inside a cipher block. Only those two blocks are copied.
-func (q *Queue) storeCut(s *slot, offset int, data []byte) {
+// storeUnaligned stores verified data that starts or ends inside a cipher block. Only those two blocks are copied.
+func (q *Queue) storeUnaligned(s *slot, offset int, data []byte) {
 	for len(data) > 0 {
 		within := offset & s.blockMask
 		n := len(data) &^ s.blockMask
 		if within == 0 && n > 0 {
-			q.store(q.takePiece(roleReceive, s, q.in.buffer), offset, data[:n])
+			q.store(q.takePDU(roleReceive, s, q.in.buffer), offset, data[:n])
 		} else {
-			if s.carry == nil {
-				s.carry, _ = blocks.Get().(*block)
+			if s.partialBlock == nil {
+				s.partialBlock, _ = blocks.Get().(*block)
 			}
-			whole := s.carry[:s.blockMask+1]
+			whole := s.partialBlock[:s.blockMask+1]
 			if n = copy(whole[within:], data); within+n == len(whole) {
-				p := q.takePiece(roleReceive, s, q.in.buffer) // Holding the buffer bounds the blocks in flight.
-				p.block, s.carry = s.carry, nil
+				p := q.takePDU(roleReceive, s, q.in.buffer) // Using the buffer limits the blocks in flight.
+				p.block, s.partialBlock = s.partialBlock, nil
 				q.store(p, offset-within, whole)
 			}
 		}
@@ -162,25 +166,25 @@ func (q *Queue) storeCut(s *slot, offset int, data []byte) {
 	}
 }
 
-func (q *Queue) store(p *piece, offset int, data []byte) {
+func (q *Queue) store(p *pduBuffer, offset int, data []byte) {
 	p.slot.slice(p, offset, data).Reverse()
 	q.runSequence(p)
 }
 
 // stored accounts for part of a read, now that its sequence has run.
-func (q *Queue) stored(p *piece, err error) {
+func (q *Queue) stored(p *pduBuffer, err error) {
 	s := p.slot
-	q.freePiece(p)
+	q.freePDU(p)
 	switch {
 	case err == nil:
 	case errors.Is(err, accel.ErrDigest):
-		s.damaged = true
+		s.badDigest = true
 	default:
 		s.dataErr = err
 	}
-	// Either holds only if the driver finished in the background.
+	// Either is true only if the driver finished in the background.
 	if s.answered || q.in.stalled {
-		q.settle(s)
+		q.completeIfIdle(s)
 		q.poller.Defer(&q.job)
 	}
 }

@@ -18,7 +18,7 @@ func (c *Controller) identifyData(ctx context.Context, cns uint8, nsid uint32) (
 	return data, err
 }
 
-// IdentifyNamespace describes a namespace. An inactive one is all zeroes.
+// IdentifyNamespace describes a namespace. An inactive one is all zeroes (NVMe 1.4, 5.15.2.1).
 func (c *Controller) IdentifyNamespace(ctx context.Context, nsid uint32) (*nvme.IdentifyNamespace, error) {
 	data, err := c.identifyData(ctx, nvme.CNSNamespace, nsid)
 	if err != nil {
@@ -28,7 +28,7 @@ func (c *Controller) IdentifyNamespace(ctx context.Context, nsid uint32) (*nvme.
 	return namespace, nvme.Unmarshal(data, namespace)
 }
 
-// ActiveNamespaces lists the ids of the active namespaces, in ascending order.
+// ActiveNamespaces lists the ids of the active namespaces, in ascending order (NVMe 1.4, 5.15.2).
 func (c *Controller) ActiveNamespaces(ctx context.Context) ([]uint32, error) {
 	var active []uint32
 	for last := uint32(0); len(active) < maxNamespaces; {
@@ -57,7 +57,7 @@ type NamespaceIDs struct {
 	EUI64 [8]byte
 }
 
-// NamespaceIDs reads a namespace's descriptors. A target older than NVMe 1.3 has none.
+// NamespaceIDs reads a namespace's descriptors (NVMe 1.4, 5.15.2). A target older than NVMe 1.3 has none.
 func (c *Controller) NamespaceIDs(ctx context.Context, nsid uint32) (NamespaceIDs, error) {
 	data, err := c.identifyData(ctx, nvme.CNSNamespaceDescriptors, nsid)
 	if hasStatus(err, nvme.InvalidField) {

@@ -15,8 +15,8 @@ const (
 
 var errLogChanged = errors.New("the discovery log keeps changing")
 
-// ReadLog fills log, whose length is a multiple of four, from the start of a
-// log page. It uses as few commands as the target allows, and the last clears the page's event.
+// ReadLog fills log, whose length is a multiple of four, from the start of a log page. It uses as few commands as
+// the target allows, and the last clears the page's event (NVMe 1.4, 5.14).
 func (c *Controller) ReadLog(ctx context.Context, page uint8, nsid uint32, log []byte) error {
 	if len(log)%4 != 0 {
 		return fmt.Errorf("a log of %d bytes is not whole dwords", len(log))
@@ -49,7 +49,8 @@ func readDiscoveryLog(read func(log []byte) error) (entries []nvme.DiscoveryEntr
 	return entries, err
 }
 
-// readGeneration reads the header, the whole log from its start, and the header again. All three must agree.
+// readGeneration reads the header, the whole log from its start, and the header again. All three must agree
+// (NVMe 2.1, Discovery Log Page).
 func readGeneration(read func(log []byte) error) ([]nvme.DiscoveryEntry, error) {
 	readRecords := func(count uint64) (header nvme.DiscoveryHeader, records []byte, err error) {
 		log := make([]byte, nvme.DiscoveryHeaderBytes+count*nvme.DiscoveryEntryBytes)

@@ -110,7 +110,7 @@ func TestTargetTerminates(t *testing.T) {
 	r.socket.toHost.Write(wire[:r.toHost.PutTerm(wire, &pdu.Error{Status: pdu.HeaderDigestError}, nil)])
 	r.wantResult(x, Unknown, nvme.HostPathError)
 	r.expectSilence()
-	if breach, ok := errors.AsType[*pdu.Error](r.failure); !ok || breach.Status != pdu.HeaderDigestError {
+	if violation, ok := errors.AsType[*pdu.Error](r.failure); !ok || violation.Status != pdu.HeaderDigestError {
 		t.Errorf("the failure is %v", r.failure)
 	}
 }
@@ -169,7 +169,7 @@ func FuzzAdminQueue(f *testing.F) {
 	seed.respond(1, nvme.Success)
 	f.Add(append(greeting, seed.socket.toHost.Bytes()...))
 	f.Fuzz(func(t *testing.T, stream []byte) {
-		l := newLink(recording{stream: bytes.NewReader(stream)}, time.Minute)
+		l := newBlockingConn(recording{stream: bytes.NewReader(stream)}, time.Minute)
 		if l.initialize(&Options{HeaderDigest: DigestPreferred, DataDigest: DigestPreferred}) != nil {
 			return
 		}

@@ -29,12 +29,12 @@ type Queue struct {
 	oldest, newest *slot         // of those in use
 	deadline       time.Duration // of the oldest
 
-	out     output
-	in      input
-	lending lending
+	out      output
+	in       input
+	zeroCopy zeroCopy
 
-	freePieces  []*piece
-	freeBuffers []*buffer
+	freePDUs    []*pduBuffer
+	freeBuffers []*socketBuffer
 
 	job       poller.Job
 	timer     *poller.Timer
@@ -63,7 +63,7 @@ func newQueue(config queueConfig) *Queue {
 	}
 	q.job.Run = q.run
 	q.timer = q.poller.NewTimer(q.checkDeadline)
-	q.lending.timer = q.poller.NewTimer(q.reviewLending)
+	q.zeroCopy.timer = q.poller.NewTimer(q.checkZeroCopyIdle)
 	q.out.waiter.Resume = q.run
 	q.in.waiter.Resume = q.resumeInput
 	q.in.origin = -q.rx.Layout(pdu.TypeC2HData, 1).DataOffset & (cacheLineBytes - 1)
@@ -108,12 +108,12 @@ func (q *Queue) Submit(c *Command) {
 	q.poller.Defer(&q.job)
 }
 
-// Abandon gives up the data of a submitted command: once it returns, neither
-// the queue nor the accel driver will touch c.Data or the memory behind it.
+// Abandon cancels a submitted command. Once it returns, neither the queue nor the accel driver will touch c.Data
+// or the memory behind it.
 //
-// If nothing of c was sent, Abandon withdraws it and returns true; Done is not
-// called. Otherwise c runs to its end and Done tells how it went. A read's data
-// is discarded, and a write's is taken now, so that it writes what was meant.
+// If nothing of c was sent, Abandon withdraws it and returns true; Done is not called. Otherwise c runs to its end
+// and Done tells how it went. A read's data is discarded. A write's data is copied to a bounce buffer now, so that
+// the target gets the right bytes.
 func (q *Queue) Abandon(c *Command) (withdrawn bool) {
 	switch s := c.slot; {
 	case c.list == &q.backlog:
@@ -130,7 +130,7 @@ func (q *Queue) Abandon(c *Command) (withdrawn bool) {
 	default:
 		s.abandoned = true
 		if s.direction == toController && !s.answered {
-			q.spill(s)
+			q.bounce(s)
 		}
 		q.quiesce(s)
 		return false
@@ -158,9 +158,9 @@ func (q *Queue) finish(c *Command, result Result) {
 	q.finished.push(c)
 }
 
-// deliver makes the callbacks. It runs only where no loop of the queue is half way.
+// deliver makes the callbacks. They may call the queue, so it must not run inside any of the queue's loops.
 func (q *Queue) deliver() {
-	// A command that its Done submits again to a dead queue waits for the next round.
+	// The budget ends the loop even if each Done submits its command to a dead queue again.
 	for budget := q.outstanding; ; budget-- {
 		if report := q.onFailure; q.err != nil && report != nil {
 			q.onFailure = nil
@@ -181,7 +181,7 @@ func (q *Queue) run() {
 	if q.err == nil && !q.out.blocked {
 		q.send()
 	}
-	q.resumeInput() // The driver may have returned a buffer, or a blocked socket earned it the reserve.
+	q.resumeInput() // The driver may have freed a buffer, or a blocked socket may now allow the reserve one.
 	q.deliver()
 }
 
@@ -194,7 +194,7 @@ func (q *Queue) ready(events poller.Ready) {
 		q.poller.Defer(&q.job)
 	}
 	switch broken := events&poller.Broken != 0; {
-	case broken && q.in.stalled: // This would be reported in every turn.
+	case broken && q.in.stalled: // Nothing can be read, and epoll would repeat the event in every turn.
 		q.fail(errors.New("the connection broke"))
 	case broken || events&poller.Readable != 0:
 		q.receive()
@@ -226,10 +226,10 @@ func (q *Queue) fail(err error) {
 	q.timer.Stop()
 	q.pool.Leave(&q.out.waiter)
 	q.pool.Leave(&q.in.waiter)
-	q.stopLending()
+	q.stopZeroCopy()
 	for i := range q.slots {
 		s := &q.slots[i]
-		q.recall(s, false)
+		q.releasePinned(s, false)
 		if s.command != nil {
 			q.quiesce(s)
 			q.finish(s.command, s.result())

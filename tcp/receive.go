@@ -25,11 +25,12 @@ const (
 
 // input is what has been read from the socket and not yet handled.
 type input struct {
-	buffer     *buffer
+	buffer     *socketBuffer
 	start, end int
 	need       int // the length of the PDU at start, as far as it is known
 
-	// origin is where a buffer's first PDU goes. It aligns any data, which the kernel's copy and our own passes all gain from.
+	// origin is the offset of a buffer's first PDU. It puts that PDU's data on a cache line, which speeds up the
+	// copy, the cipher and the digest.
 	origin int
 
 	// header keeps the start of a PDU while there is no buffer.
@@ -37,7 +38,7 @@ type input struct {
 	headerBytes int
 
 	buffers int
-	reserve buffer
+	reserve socketBuffer
 	waiter  accel.Waiter
 	stalled bool // until a buffer comes back
 }
@@ -96,7 +97,7 @@ func (q *Queue) prepareInput() bool {
 	return true
 }
 
-func (q *Queue) takeInputBuffer() *buffer {
+func (q *Queue) takeInputBuffer() *socketBuffer {
 	in := &q.in
 	if in.buffers >= maxInputBuffers {
 		return nil
@@ -104,10 +105,11 @@ func (q *Queue) takeInputBuffer() *buffer {
 	if b := q.takeBuffer(true); b != nil {
 		return b
 	}
-	// A target may stop reading until we do, and then our unsent PDUs would never free the pool.
+	// The target may stop reading until we read, while our unsent PDUs use up the pool. The reserve buffer breaks
+	// that deadlock.
 	if q.out.blocked && in.reserve.users == 0 {
 		if in.reserve.bytes == nil {
-			in.reserve = buffer{bytes: make([]byte, bufferBytes), input: true}
+			in.reserve = socketBuffer{bytes: make([]byte, bufferBytes), input: true}
 		}
 		in.reserve.users = 1
 		return &in.reserve
@@ -159,8 +161,8 @@ func (q *Queue) parse() {
 }
 
 func (q *Queue) reject(err error, offender []byte) {
-	if breach, ok := err.(*pdu.Error); ok { //nolint:errorlint // A wrapped one is the target's complaint, which gets no answer.
-		q.terminate(breach, offender)
+	if violation, ok := err.(*pdu.Error); ok { //nolint:errorlint // A wrapped one is the target's C2HTermReq, which gets no answer.
+		q.terminate(violation, offender)
 	} else {
 		q.fail(err)
 	}

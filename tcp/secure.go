@@ -10,8 +10,8 @@ import (
 	"github.com/npid-project/npid/tcp/internal/psktls"
 )
 
-// secure runs the TLS handshake, if the options have a key.
-func (l *link) secure(o *Options) error {
+// secure runs the TLS handshake, if the options have a key (NVMe/TCP 1.0, 3.6.1).
+func (bc *blockingConn) secure(o *Options) error {
 	if o.TLS == nil {
 		return nil
 	}
@@ -19,20 +19,20 @@ func (l *link) secure(o *Options) error {
 	if err != nil {
 		return err
 	}
-	defer l.limit("the TLS handshake", l.timeout)()
-	conn, err := psktls.Client(context.Background(), l.raw, psk) // Failing the link interrupts it.
+	defer bc.failAfter("the TLS handshake", bc.timeout)()
+	conn, err := psktls.Client(context.Background(), bc.raw, psk) // Failing the connection interrupts it.
 	if errors.Is(err, psktls.ErrRefused) {
 		err = fmt.Errorf("%w: %w", ErrAuthentication, err)
 	}
 	if err != nil {
-		return l.fail(err)
+		return bc.fail(err)
 	}
-	l.conn = conn
+	bc.conn = conn
 	return nil
 }
 
-// authenticate runs DH-HMAC-CHAP on a queue whose Connect asked for it.
-func (l *link) authenticate(o *Options) error {
+// authenticate runs DH-HMAC-CHAP on a queue whose Connect asked for it (NVMe 2.1, 6.1 to 6.3).
+func (bc *blockingConn) authenticate(o *Options) error {
 	if o.Auth == nil {
 		return fmt.Errorf("%w: the target requires DH-HMAC-CHAP, and no host secret is set", ErrAuthentication)
 	}
@@ -41,7 +41,7 @@ func (l *link) authenticate(o *Options) error {
 			command := fabrics(commandType)
 			command.CDW10 = uint32(auth.SecurityProtocol)<<24 | 1<<16 | 1<<8 // SECP, SPSP1 and SPSP0
 			command.CDW11 = uint32(len(message))
-			_, err := l.do(name, command, message)
+			_, err := bc.do(name, command, message)
 			return err
 		}
 	}
@@ -53,10 +53,10 @@ func (l *link) authenticate(o *Options) error {
 	return err
 }
 
-// detach ends the link's blocking use, and returns its connection for a poller.
-func (l *link) detach() (Socket, error) {
-	socket, err := detach(l.raw)
-	if conn, ok := l.conn.(*psktls.Conn); ok && err == nil {
+// detach ends the blocking use of the connection, and returns its socket for a poller.
+func (bc *blockingConn) detach() (Socket, error) {
+	socket, err := detach(bc.raw)
+	if conn, ok := bc.conn.(*psktls.Conn); ok && err == nil {
 		socket = newTLSSocket(socket, conn.Detach())
 	}
 	return socket, err

@@ -12,16 +12,16 @@ import (
 
 // output is the PDUs that the socket has yet to take, in order.
 type output struct {
-	head, tail *piece
+	head, tail *pduBuffer
 	bytes      int
 	filling    int // PDUs whose data the driver is producing
 
-	buffer *buffer // the one being filled
+	buffer *socketBuffer // the one being filled
 	used   int
 
-	asked   []*slot // writes with an R2T to answer
-	waiter  accel.Waiter
-	vectors [maxVectors][]byte
+	r2tQueue []*slot // writes with an R2T to answer
+	waiter   accel.Waiter
+	vectors  [maxVectors][]byte
 
 	sending bool
 	blocked bool // until the socket is writable
@@ -32,38 +32,40 @@ func (o *output) full() bool {
 	return o.bytes >= pipelineBytes || o.bytes >= batchBytes && o.filling == 0
 }
 
-// send stages one batch and writes it.
+// send builds one batch and writes it.
 func (q *Queue) send() {
 	o := &q.out
 	o.sending = true
-	more := q.stage()
+	more := q.buildBatch()
 	o.sending = false
 	if q.err != nil {
 		return
 	}
 	q.write()
-	if o.head == nil && !q.fillsOn() {
+	if o.head == nil && !q.keepsSendBuffer() {
 		q.releaseOutput()
 	}
-	// When the driver or the socket is what holds things up, that one resumes us.
+	// If we are waiting for the accel driver or the socket, its callback resumes sending.
 	if !o.blocked && (o.head == nil && more || o.head != nil && !o.head.running) {
 		q.poller.Defer(&q.job)
 	}
 	q.updateWatch()
 }
 
-// fillsOn reports whether the next batch should go behind this one, in a buffer that lent PDUs hold anyway.
-func (q *Queue) fillsOn() bool {
+// keepsSendBuffer reports whether the next batch should go in the same buffer, which pinned PDUs keep in use
+// anyway.
+func (q *Queue) keepsSendBuffer() bool {
 	b := q.out.buffer
-	return b != nil && b.lendable && b.users > 1 && q.lending.pipe != nil
+	return b != nil && b.pinnable && b.users > 1 && q.zeroCopy.pipe != nil
 }
 
-// room returns space for a PDU with dataBytes, or nil after joining the line for a buffer.
-func (q *Queue) room(dataBytes int) []byte {
+// sendSpace returns space for a PDU with dataBytes. If no buffer is free, it joins the pool's wait queue and
+// returns nil.
+func (q *Queue) sendSpace(dataBytes int) []byte {
 	o := &q.out
 	if o.buffer == nil || len(o.buffer.bytes)-o.used < pdu.MaxDataOffset+dataBytes+pdu.DigestBytes {
 		q.releaseOutput()
-		if o.buffer = q.takeLendable(); o.buffer == nil {
+		if o.buffer = q.takeZeroCopyBuffer(); o.buffer == nil {
 			o.buffer = q.takeBuffer(false)
 		}
 		if o.buffer == nil {
@@ -81,10 +83,10 @@ func (q *Queue) releaseOutput() {
 	}
 }
 
-// appendPDU adds the PDU that was just begun in room to the output.
-func (q *Queue) appendPDU(s *slot, frame pdu.Frame) *piece {
+// appendPDU adds to the output the PDU whose header was just written to sendSpace.
+func (q *Queue) appendPDU(s *slot, frame pdu.Frame) *pduBuffer {
 	o := &q.out
-	p := q.takePiece(roleSend, s, o.buffer)
+	p := q.takePDU(roleSend, s, o.buffer)
 	p.frame, p.start, p.end, p.next = frame, o.used, o.used+frame.Bytes, nil
 	o.used = p.end
 	o.bytes += frame.Bytes
@@ -98,7 +100,7 @@ func (q *Queue) appendPDU(s *slot, frame pdu.Frame) *piece {
 	return p
 }
 
-// dropCapsule takes back a command of which nothing was sent. Its PDU stays in line, empty.
+// dropCapsule withdraws a command of which nothing was sent. Its PDU stays in the output, with no bytes.
 func (q *Queue) dropCapsule(s *slot) {
 	if p := s.capsule; p != nil {
 		q.out.bytes -= p.end - p.start
@@ -109,12 +111,12 @@ func (q *Queue) dropCapsule(s *slot) {
 
 // write offers the socket every PDU up to the first that is not ready.
 func (q *Queue) write() {
-	vectors, total, lendable := q.out.gather()
-	taken, lent := 0, total >= lendBytes && q.lendsNext() && lendable
+	vectors, total, pinnable := q.out.gather()
+	taken, pinned := 0, total >= zeroCopyMinBytes && q.useZeroCopy() && pinnable
 	if total > 0 {
 		var err error
-		if lent {
-			taken, err = q.lending.pipe.lend(vectors)
+		if pinned {
+			taken, err = q.zeroCopy.pipe.writev(vectors)
 		} else {
 			taken, err = q.socket.Writev(vectors)
 		}
@@ -126,12 +128,12 @@ func (q *Queue) write() {
 		}
 		q.out.blocked = taken < total
 	}
-	q.advance(taken, lent)
+	q.advance(taken, pinned)
 }
 
 // gather joins neighbouring PDUs, so that a batch is usually one vector.
-func (o *output) gather() (vectors [][]byte, total int, lendable bool) {
-	vectors, lendable = o.vectors[:0], true
+func (o *output) gather() (vectors [][]byte, total int, pinnable bool) {
+	vectors, pinnable = o.vectors[:0], true
 	for p := o.head; p != nil && !p.running && len(vectors) < maxVectors; {
 		b, start, end := p.buffer, p.start, p.end
 		for p = p.next; p != nil && !p.running && p.buffer == b && p.start == end; p = p.next {
@@ -140,13 +142,13 @@ func (o *output) gather() (vectors [][]byte, total int, lendable bool) {
 		if start < end {
 			vectors = append(vectors, b.bytes[start:end])
 			total += end - start
-			lendable = lendable && b.lendable
+			pinnable = pinnable && b.pinnable
 		}
 	}
-	return vectors, total, lendable
+	return vectors, total, pinnable
 }
 
-// markSent notes the commands among the last bytes that a failing socket took.
+// markSent marks as sent the commands in the bytes that the socket took before it failed.
 func (o *output) markSent(bytes int) {
 	for p := o.head; bytes > 0; p = p.next {
 		if size := p.end - p.start; size > 0 {
@@ -156,14 +158,14 @@ func (o *output) markSent(bytes int) {
 	}
 }
 
-// advance retires the bytes that the socket took, and any empty PDUs among them.
-func (q *Queue) advance(taken int, lent bool) {
+// advance removes from the output the bytes that the socket took, and any empty PDUs among them.
+func (q *Queue) advance(taken int, pinned bool) {
 	o := &q.out
 	o.bytes -= taken
 	for p := o.head; p != nil && !p.running; p = o.head {
 		s := p.slot
 		if n := min(taken, p.end-p.start); n > 0 {
-			s.sent, s.capsule, p.lent = true, nil, p.lent || lent
+			s.sent, s.capsule, p.pinned = true, nil, p.pinned || pinned
 			p.start += n
 			taken -= n
 			o.midPDU = p.start < p.end
@@ -172,32 +174,33 @@ func (q *Queue) advance(taken int, lent bool) {
 			return
 		}
 		o.head = p.next
-		if p.lent {
-			p.next, s.lent = s.lent, p
+		if p.pinned {
+			p.next, s.pinned = s.pinned, p
 		} else {
-			q.freePiece(p)
+			q.freePDU(p)
 		}
 		s.unsent--
-		q.settle(s)
+		q.completeIfIdle(s)
 	}
 }
 
-// terminate tells the target what it did wrong, if the socket has room, and ends the connection.
-func (q *Queue) terminate(breach *pdu.Error, offender []byte) {
+// terminate sends H2CTermReq, if the socket has room, and ends the connection (NVMe/TCP 1.0, 3.5).
+func (q *Queue) terminate(violation *pdu.Error, offender []byte) {
 	vectors := q.out.vectors[:0]
 	if p := q.out.head; q.out.midPDU {
 		vectors = append(vectors, p.buffer.bytes[p.start:p.end])
 	}
 	request := make([]byte, pdu.MaxTermBytes)
-	_, _ = q.socket.Writev(append(vectors, request[:q.tx.PutTerm(request, breach, offender)]))
-	q.fail(breach)
+	_, _ = q.socket.Writev(append(vectors, request[:q.tx.PutTerm(request, violation, offender)]))
+	q.fail(violation)
 }
 
-// discardOutput frees what will never be sent. The driver's pieces are freed as they come back.
+// discardOutput frees the PDUs that will never be sent. Those that the accel driver still has are freed when it
+// completes them.
 func (q *Queue) discardOutput() {
 	for p := q.out.head; p != nil; p = p.next {
 		if !p.running {
-			q.freePiece(p)
+			q.freePDU(p)
 		}
 	}
 	q.releaseOutput()

@@ -16,16 +16,16 @@ const (
 	readyTimeoutUnit        = 500 * time.Millisecond
 )
 
-// setUp takes a new admin connection to a working controller. Whoever called
-// Connect interrupts it by failing the link, so its commands need no context.
-func (c *Controller) setUp(l *link) error {
+// setUp initializes the controller on a new admin connection (NVMe 2.1, 3.5.2). Its commands need no context,
+// because cancelling Connect closes the connection.
+func (c *Controller) setUp(bc *blockingConn) error {
 	ctx := context.Background()
-	c.admin = l
+	c.admin = bc
 	connected := time.Now()
 	if err := c.connectAdmin(); err != nil {
 		return err
 	}
-	l.serve()
+	bc.serve()
 	if err := c.enable(ctx); err != nil {
 		return err
 	}
@@ -57,6 +57,7 @@ func (c *Controller) connectAdmin() (err error) {
 	return nil
 }
 
+// enable sets CC.EN, and waits for CSTS.RDY for at least CAP.TO (NVMe 1.4, 3.1.1 and 3.1.5).
 func (c *Controller) enable(ctx context.Context) error {
 	capabilities, err := c.execute(ctx, "read the controller's capabilities", propertyGet(nvme.RegCAP), nil)
 	if err != nil {
@@ -77,6 +78,7 @@ func (c *Controller) configuration() uint32 {
 	return nvme.CCEnable | nvme.CCEntrySizes | uint32(c.pageShift)<<pageSizeShift
 }
 
+// identify reads Identify Controller, and applies its MDTS and KAS (NVMe 1.4, 5.15.2.2).
 func (c *Controller) identify(ctx context.Context) error {
 	id := &c.info.Identify
 	data, err := c.identifyData(ctx, nvme.CNSController, 0)
@@ -107,6 +109,7 @@ func (c *Controller) prepareQueues(ctx context.Context) error {
 	if c.info.QueueDepth == 0 {
 		return errors.New("the controller's queues hold no command")
 	}
+	// Both counts start from zero (NVMe 1.4, 5.21.1.7).
 	wanted := uint32(c.options.Queues - 1)
 	granted, err := c.execute(ctx, "set the number of queues", setFeature(nvme.FeatureNumberOfQueues, wanted<<16|wanted), nil)
 	if err != nil {
@@ -114,7 +117,7 @@ func (c *Controller) prepareQueues(ctx context.Context) error {
 	}
 	c.info.Queues = int(min(uint16(wanted), uint16(granted), uint16(granted>>16))) + 1
 
-	// A target may have raised the timeout to a minimum of its own. Not every target tells.
+	// The target may have raised the keep-alive timeout to its own minimum. Some targets refuse to report it.
 	get := nvme.Command{Opcode: nvme.AdminGetFeatures, CDW10: uint32(nvme.FeatureKeepAliveTimer)}
 	milliseconds, err := c.execute(ctx, "read the keep-alive timeout", get, nil)
 	if err == nil {
@@ -129,7 +132,7 @@ func setFeature(feature uint8, value uint32) nvme.Command {
 	return nvme.Command{Opcode: nvme.AdminSetFeatures, CDW10: uint32(feature), CDW11: value}
 }
 
-// keepAlive asks twice in each timeout, and waits half of one for the answer.
+// keepAlive sends Keep Alive every half timeout (NVMe 1.4, 7.12.1), and waits as long for the answer.
 func (c *Controller) keepAlive(last time.Time) {
 	half := c.options.KeepAlive / 2
 	ping := request{name: "keep-alive", command: nvme.Command{Opcode: nvme.AdminKeepAlive}, timeout: half}
@@ -147,6 +150,7 @@ func (c *Controller) keepAlive(last time.Time) {
 	}
 }
 
+// requestEvents enables the wanted asynchronous events that the target supports (NVMe 1.4, 5.21.1.11).
 func (c *Controller) requestEvents(ctx context.Context) error {
 	notices := c.options.Notices & (c.info.Identify.OAES | healthWarnings)
 	if notices == 0 {

@@ -9,27 +9,27 @@ import (
 // slot is a command id, and the state of the command that has it. It is free
 // again only when the target, the socket and the accel driver are all done with it.
 type slot struct {
-	cid  uint16         // the slot's index, under a generation
+	cid  uint16         // the slot's index in the low bits, and a generation above them
 	r2ts []pdu.Transfer // what the target asked for and has not been given
-	slotUse
+	slotState
 }
 
-// slotUse is the part of a slot that each command starts afresh.
-type slotUse struct {
-	command      *Command // nil once withdrawn
-	capsule      *piece   // until its first byte is sent
-	lent         *piece   // PDUs that the kernel may still read
+// slotState is the part of a slot that each command starts afresh.
+type slotState struct {
+	command      *Command   // nil once withdrawn
+	capsule      *pduBuffer // until its first byte is sent
+	pinned       *pduBuffer // PDUs that the kernel may still read
 	older, newer *slot
 
-	size      int
-	blockMask int // of the cipher; zero without one
-	offered   int // how far the target's data PDUs or R2Ts have got
-	staged    int // how much of a write has been put into PDUs
-	unsent    int // PDUs that the socket has not wholly taken
-	running   int // sequences that the driver holds
+	size         int
+	blockMask    int // of the cipher; zero without one
+	targetOffset int // the end of the last C2HData or R2T
+	built        int // how much of a write has been put into PDUs
+	unsent       int // PDUs that the socket has not wholly taken
+	running      int // sequences that the driver holds
 
-	spilled *[maxTransferBytes]byte // a write's data from staged on, if it left the host early
-	carry   *block                  // the start of a read's block that a PDU cut
+	bounceBuffer *[maxTransferBytes]byte // the rest of a write's data, once it has been copied from the host
+	partialBlock *block                  // the start of a read's cipher block that is split between PDUs
 
 	dataErr error
 	status  nvme.Status
@@ -38,8 +38,8 @@ type slotUse struct {
 	sent      bool
 	answered  bool // or withdrawn: nothing more will come from the target
 	abandoned bool
-	damaged   bool
-	spilling  bool
+	badDigest bool
+	bouncing  bool
 }
 
 func (q *Queue) takeSlot(c *Command) *slot {
@@ -48,7 +48,7 @@ func (q *Queue) takeSlot(c *Command) *slot {
 	q.freeSlots = q.freeSlots[:last]
 	s.cid += q.indexMask + 1
 	s.command, c.slot = c, s
-	q.enlist(s)
+	q.startDeadline(s)
 	if c.Data != nil && c.Size > 0 {
 		s.size, s.direction = c.Size, directionOf(&c.NVMe)
 		s.blockMask = max(c.Data.Cipher().BlockBytes-1, 0)
@@ -66,25 +66,25 @@ func (q *Queue) findSlot(cid uint16) *slot {
 	return nil
 }
 
-// settle finishes the command and frees its slot, if nothing is left to wait for.
-func (q *Queue) settle(s *slot) {
+// completeIfIdle finishes the command and frees its slot, if nothing is left to wait for.
+func (q *Queue) completeIfIdle(s *slot) {
 	if !s.answered || s.unsent > 0 || s.running > 0 || q.err != nil {
 		return
 	}
 	if s.command != nil {
 		q.finish(s.command, s.result())
 	}
-	if s.lent != nil {
-		q.recall(s, s.status.Code() == nvme.Success)
+	if s.pinned != nil {
+		q.releasePinned(s, s.status.Code() == nvme.Success)
 	}
-	if s.spilled != nil {
-		spillBuffers.Put(s.spilled)
+	if s.bounceBuffer != nil {
+		bounceBuffers.Put(s.bounceBuffer)
 	}
-	if s.carry != nil {
-		blocks.Put(s.carry)
+	if s.partialBlock != nil {
+		blocks.Put(s.partialBlock)
 	}
-	q.delist(s)
-	s.slotUse = slotUse{}
+	q.stopDeadline(s)
+	s.slotState = slotState{}
 	q.freeSlots = append(q.freeSlots, s)
 	if q.backlog.head != nil {
 		q.poller.Defer(&q.job)
@@ -98,10 +98,10 @@ func (s *slot) result() Result {
 	switch {
 	case !s.sent:
 		r.Outcome, r.Status = NotSent, nvme.HostPathError
-	case !s.answered, reading && s.running > 0: // The digest's verdict is not in.
+	case !s.answered, reading && s.running > 0: // The data digest has not been checked yet.
 		r.Outcome, r.Status = Unknown, nvme.HostPathError
 	case s.status.Code() != nvme.Success:
-	case s.damaged:
+	case s.badDigest:
 		r.Outcome, r.Status = BadDigest, nvme.TransientTransportError
 	case s.dataErr != nil:
 		r.Status = nvme.DataTransferError
@@ -135,8 +135,8 @@ func isMapped(c *Command) bool {
 	return left == 0
 }
 
-// slice starts, in p, the sequence for data: offset bytes into the slot's command.
-func (s *slot) slice(p *piece, offset int, data []byte) *accel.Sequence {
+// slice begins, in p, the accel sequence for data, which lies offset bytes into the slot's command.
+func (s *slot) slice(p *pduBuffer, offset int, data []byte) *accel.Sequence {
 	p.sequence.BeginSlice(s.command.Data, s.command.Offset+offset, len(data))
 	p.sequence.Bind(data)
 	return &p.sequence

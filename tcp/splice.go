@@ -46,14 +46,14 @@ func (s *splicer) close() {
 	}
 }
 
-// lend is Socket.Writev, but the kernel goes on reading what it has taken.
-func (s *splicer) lend(buffers [][]byte) (taken int, err error) {
-	held, err := s.fill(buffers)
+// writev is Socket.Writev without the copy: the kernel goes on reading the buffers after it returns.
+func (s *splicer) writev(buffers [][]byte) (taken int, err error) {
+	piped, err := s.fill(buffers)
 	if err != nil {
 		return 0, err
 	}
-	if taken, err = s.move(s.socket, held); taken < held {
-		if err := s.discard(held - taken); err != nil {
+	if taken, err = s.move(s.socket, piped); taken < piped {
+		if err := s.discard(piped - taken); err != nil {
 			return taken, err
 		}
 	}

@@ -17,8 +17,8 @@ type recordLayer interface {
 	Unsent() bool
 }
 
-// tlsSocket is a Socket over TLS records. It hides that the record layer
-// buffers both ways: what it has taken gets sent, and what it has read is reported.
+// tlsSocket is a Socket over TLS records. The record layer buffers in both directions, so tlsSocket flushes its
+// output when the socket is writable, and reports its buffered input as Readable.
 type tlsSocket struct {
 	below  Socket
 	stream recordLayer

@@ -10,7 +10,7 @@ import (
 	"github.com/npid-project/npid/tcp"
 )
 
-// Sizes in the ANA log.
+// Sizes in the ANA log (NVMe 1.4, 5.14.1).
 const (
 	anaHeaderBytes = 16
 	anaGroupBytes  = 32
@@ -52,16 +52,16 @@ func parseANALog(wire []byte) (*anaLog, error) {
 		if len(rest) < anaGroupBytes {
 			return nil, errANALogCut
 		}
-		group, members, state := le.Uint32(rest), le.Uint32(rest[4:]), ANAState(rest[16]&0x0f)
+		group, nsids, state := le.Uint32(rest), le.Uint32(rest[4:]), ANAState(rest[16]&0x0f)
 		rest = rest[anaGroupBytes:]
-		if uint64(members) > uint64(len(rest)/nsidBytes) {
+		if uint64(nsids) > uint64(len(rest)/nsidBytes) {
 			return nil, errANALogCut
 		}
 		if state == 0 || state > ANAPersistentLoss && state != ANAChange {
-			state = ANAInaccessible // One odd group must not cost the others their path.
+			state = ANAInaccessible // An unknown state must not fail the other groups.
 		}
 		log.groups[group] = state
-		for range members {
+		for range nsids {
 			log.namespaces[le.Uint32(rest)] = state
 			rest = rest[nsidBytes:]
 		}
@@ -107,7 +107,7 @@ func readANALogOnce(ctx context.Context, c *tcp.Controller, size int) (*anaLog, 
 	if err != nil || size <= c.Info().MaxTransferBytes {
 		return log, err
 	}
-	header := wire[:anaHeaderBytes] // The log came in parts, which must be of one version.
+	header := wire[:anaHeaderBytes] // The log came in parts, so check that it did not change between them.
 	if err := c.ReadLog(ctx, nvme.LogANA, 0, header); err != nil {
 		return nil, err
 	}

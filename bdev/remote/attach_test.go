@@ -74,7 +74,7 @@ func TestAttachFailures(t *testing.T) {
 					t.Errorf("want %v", test.want)
 				}
 				w.wantNoConnections()
-				if f := w.fabric; len(f.volumes)+len(f.paths)+len(f.directories) != 0 {
+				if f := w.fabric; len(f.volumes)+len(f.paths)+len(f.discoveryClients) != 0 {
 					t.Error("the failure was not rolled back")
 				}
 			})
@@ -251,7 +251,7 @@ func TestResizeAndHealthAreReported(t *testing.T) {
 		a.announce(1)
 		w.await("the new size", slack, func() bool { return blocks.Load() == 2*diskBlocks })
 		a.smart.CriticalWarning, b.smart.CriticalWarning = 1, 4
-		w.await("the warnings", roundInterval+slack, func() bool { return warning.Load() == 5 })
+		w.await("the warnings", rescanInterval+slack, func() bool { return warning.Load() == 5 })
 		if d.Info().TemperatureKelvin != 310 || d.Identity().Blocks != 2*diskBlocks {
 			t.Errorf("info is %+v, identity %+v", d.Info(), d.Identity())
 		}
@@ -264,7 +264,7 @@ func TestTargetWithoutEventsIsPolledForResizes(t *testing.T) {
 		p.identify = func(id *nvme.IdentifyController) { id.OAES = 0 }
 		d := w.attach(directSpec(p))
 		w.disk.data = make([]byte, 2*len(w.disk.data))
-		w.await("the new size", roundInterval+slack, func() bool { return d.Info().Blocks == 2*diskBlocks })
+		w.await("the new size", rescanInterval+slack, func() bool { return d.Info().Blocks == 2*diskBlocks })
 	})
 }
 

@@ -9,58 +9,58 @@ import (
 	"github.com/npid-project/npid/poller"
 )
 
-// worker is what the channels of one poller share.
-type worker struct {
+// pollGroup is what all volumes' channels on one poller share.
+type pollGroup struct {
 	poller *poller.Poller
 	index  int
 	free   []*task
-	parked []*channel // those with requests that wait for a route or a fence
+	parked []*channel // channels with requests that wait for a route, or for a write fence to lift
 
 	resume func()
 	woken  atomic.Bool
 }
 
-func newWorker(p *poller.Poller, index int) *worker {
-	w := &worker{poller: p, index: index}
-	w.resume = func() {
-		w.woken.Store(false)
-		count := len(w.parked) // Those that park again join behind this mark.
+func newPollGroup(p *poller.Poller, index int) *pollGroup {
+	g := &pollGroup{poller: p, index: index}
+	g.resume = func() {
+		g.woken.Store(false)
+		count := len(g.parked) // Channels that park again are appended, and wait for the next wake.
 		for i := range count {
-			w.parked[i].resume()
+			g.parked[i].resume()
 		}
-		left := copy(w.parked, w.parked[count:])
-		clear(w.parked[left:])
-		w.parked = w.parked[:left]
+		left := copy(g.parked, g.parked[count:])
+		clear(g.parked[left:])
+		g.parked = g.parked[:left]
 	}
-	return w
+	return g
 }
 
 // wake has every waiting request try again. Any goroutine may call it.
-func (w *worker) wake() {
-	if !w.woken.Swap(true) {
-		w.poller.Post(w.resume)
+func (g *pollGroup) wake() {
+	if !g.woken.Swap(true) {
+		g.poller.Post(g.resume)
 	}
 }
 
-func (w *worker) newTask() *task {
-	last := len(w.free) - 1
+func (g *pollGroup) newTask() *task {
+	last := len(g.free) - 1
 	if last < 0 {
 		t := new(task)
 		t.bind()
 		return t
 	}
-	t := w.free[last]
-	w.free = w.free[:last]
+	t := g.free[last]
+	g.free = g.free[:last]
 	return t
 }
 
 // channel is a volume's end on one poller.
 type channel struct {
 	volume    *Volume
-	worker    *worker
+	pollGroup *pollGroup
 	nextRoute int
 
-	oldest, newest *task         // of those with a request, which is also the order of their deadlines
+	oldest, newest *task         // the tasks that have a request, in the order of their deadlines
 	timer          *poller.Timer // set whenever there are any
 
 	waiting      bdev.Queue
@@ -70,14 +70,14 @@ type channel struct {
 
 // Submit implements bdev.Channel.
 func (c *channel) Submit(r *bdev.Request) {
-	t := c.worker.newTask()
-	t.progress = progress{channel: c, request: r, deadline: c.worker.poller.Now() + c.volume.spec.IOTimeout}
+	t := c.pollGroup.newTask()
+	t.progress = progress{channel: c, request: r, deadline: c.pollGroup.poller.Now() + c.volume.spec.IOTimeout}
 	r.Holder = t
-	c.enlist(t)
+	c.startDeadline(t)
 	if r.Unbounded {
 		c.volume.fenceReplay(everyBlock)
 	} else if r.Replayed && r.Op.Modifies() {
-		c.volume.fenceReplay(t.rest())
+		c.volume.fenceReplay(t.remaining())
 	}
 	t.advance()
 }
@@ -92,7 +92,7 @@ func (c *channel) Cancel(r *bdev.Request) {
 // Close implements bdev.Channel. Cancelled commands may still be on the wire, and need only the volume.
 func (c *channel) Close() { c.timer.Stop() }
 
-func (c *channel) enlist(t *task) {
+func (c *channel) startDeadline(t *task) {
 	t.older = c.newest
 	if c.newest == nil {
 		c.oldest = t
@@ -105,7 +105,7 @@ func (c *channel) enlist(t *task) {
 	}
 }
 
-func (c *channel) delist(t *task) {
+func (c *channel) stopDeadline(t *task) {
 	if t.older == nil {
 		c.oldest = t.newer
 	} else {
@@ -120,10 +120,10 @@ func (c *channel) delist(t *task) {
 
 func (c *channel) setTimer() { c.timer.Reset(c.oldest.deadline - c.now()) }
 
-func (c *channel) now() time.Duration { return c.worker.poller.Now() }
+func (c *channel) now() time.Duration { return c.pollGroup.poller.Now() }
 
-// expire fails the requests that have had their time. Path statuses would mean
-// nothing to a host that sees a plain drive.
+// expire fails the requests that are past their deadline. It gives no path status, since the host sees a drive
+// with one path.
 func (c *channel) expire() {
 	for c.oldest != nil && c.oldest.deadline <= c.now() {
 		c.volume.counters.timeouts.Add(1)
@@ -139,7 +139,7 @@ func (c *channel) park(r *bdev.Request) {
 	c.waitingCount++
 	if !c.parked {
 		c.parked = true
-		c.worker.parked = append(c.worker.parked, c)
+		c.pollGroup.parked = append(c.pollGroup.parked, c)
 	}
 }
 

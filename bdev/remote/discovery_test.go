@@ -118,8 +118,8 @@ func TestListings(t *testing.T) {
 	} {
 		rdma := logEntry(subNQN, test.listed)
 		rdma.TRTYPE = 1
-		got := listingsOf([]nvme.DiscoveryEntry{rdma, logEntry(subNQN, test.listed)}, Endpoint{Address: test.asked, Interface: "data0"})
-		want := []listing{{subNQN, Endpoint{Address: test.want, Interface: "data0"}}}
+		got := usableEntries([]nvme.DiscoveryEntry{rdma, logEntry(subNQN, test.listed)}, Endpoint{Address: test.asked, Interface: "data0"})
+		want := []discoveryEntry{{subNQN, Endpoint{Address: test.want, Interface: "data0"}}}
 		if test.want == "" {
 			want = nil
 		}

@@ -21,9 +21,9 @@ import (
 var errClosed = fmt.Errorf("%w: the fabric is closed", ErrUnreachable)
 
 const (
-	// maxSightings bounds the memory of where namespaces were seen.
-	maxSightings = 1 << 16
-	// unknownFenceTime serves an Identity that has none. It covers a keep-alive timeout of 10 s.
+	// maxSubsystemHints bounds Fabric.subsystemHints.
+	maxSubsystemHints = 1 << 16
+	// unknownFenceTime is used for an Identity with no FenceTime. It covers a keep-alive timeout of 10 s.
 	unknownFenceTime = 30 * time.Second
 )
 
@@ -40,23 +40,23 @@ type Config struct {
 
 // Fabric is a process's connections to remote targets. Any goroutine but a poller may call it.
 type Fabric struct {
-	config  Config
-	workers []*worker
-	ctx     context.Context // ends with Close
-	cancel  context.CancelFunc
-	running sync.WaitGroup
+	config     Config
+	pollGroups []*pollGroup
+	ctx        context.Context // ends with Close
+	cancel     context.CancelFunc
+	running    sync.WaitGroup
 
 	// A simulation replaces these.
 	dial       func(ctx context.Context, network, address string) (net.Conn, error)
 	jitterSeed uint64
 
-	mu          sync.Mutex
-	volumes     map[[16]byte]*Volume // nil while Attach searches
-	paths       map[linkKey][]*path  // those of one key differ in their settings
-	directories map[linkKey][]*directory
-	discovered  news                // a discovery service answered or failed
-	sightings   map[[16]byte]string // the subsystem where each id was last seen
-	routesMade  uint64
+	mu               sync.Mutex
+	volumes          map[[16]byte]*Volume // nil while Attach searches
+	paths            map[connKey][]*path  // those of one key differ in their settings
+	discoveryClients map[connKey][]*discoveryClient
+	discovered       notifier            // a discovery service answered or failed
+	subsystemHints   map[[16]byte]string // the subsystem where each id was last seen
+	routesMade       uint64
 }
 
 // NewFabric returns a fabric with no connections.
@@ -69,21 +69,21 @@ func NewFabric(config Config) *Fabric {
 	}
 	f := &Fabric{
 		config: config, jitterSeed: rand.Uint64(),
-		volumes: map[[16]byte]*Volume{}, sightings: map[[16]byte]string{},
-		paths: map[linkKey][]*path{}, directories: map[linkKey][]*directory{},
+		volumes: map[[16]byte]*Volume{}, subsystemHints: map[[16]byte]string{},
+		paths: map[connKey][]*path{}, discoveryClients: map[connKey][]*discoveryClient{},
 	}
 	f.ctx, f.cancel = context.WithCancel(context.Background())
 	for index, p := range config.Pollers {
-		f.workers = append(f.workers, newWorker(p, index))
+		f.pollGroups = append(f.pollGroups, newPollGroup(p, index))
 	}
 	return f
 }
 
-// Close ends every connection, without waiting for fences or for commands in flight.
+// Close ends every connection, without waiting for write fences or for commands in flight.
 func (f *Fabric) Close() {
 	f.mu.Lock() // Nothing starts a goroutine from here on.
 	f.cancel()
-	f.discovered.announce()
+	f.discovered.broadcast()
 	f.mu.Unlock()
 	f.running.Wait()
 }
@@ -106,7 +106,7 @@ func (f *Fabric) Attach(ctx context.Context, spec Spec) (*Volume, error) {
 	search.release()
 	if err == nil {
 		if err = v.awaitRoute(ctx); err != nil {
-			v.leave()
+			v.detach()
 		}
 	}
 	if err != nil {
@@ -116,9 +116,9 @@ func (f *Fabric) Attach(ctx context.Context, spec Spec) (*Volume, error) {
 	return v, nil
 }
 
-// Restore opens a volume that was attached before, without waiting for the
-// network: I/O waits instead. If fenced, writes from the earlier process may
-// still land anywhere, so reads and writes are held for the fence time.
+// Restore opens a volume that was attached before, without waiting for the network: I/O waits instead. Set fenced
+// if writes from the earlier process may still land anywhere. The whole volume then gets a write fence, and reads
+// and writes wait for the fence time.
 func (f *Fabric) Restore(spec Spec, identity Identity, fenced bool) (*Volume, error) {
 	if err := identity.check(&spec); err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrInvalid, err)
@@ -181,11 +181,11 @@ func canonicalSet(endpoints []Endpoint) (set []Endpoint) {
 	return set
 }
 
-func (f *Fabric) acquireDirectories(spec *Spec) (directories []*directory) {
+func (f *Fabric) acquireDiscoveryClients(spec *Spec) (discoveryClients []*discoveryClient) {
 	for _, endpoint := range spec.Discovery {
-		directories = append(directories, f.acquireDirectory(spec.HostNQN, endpoint, spec.Settings))
+		discoveryClients = append(discoveryClients, f.acquireDiscoveryClient(spec.HostNQN, endpoint, spec.Settings))
 	}
-	return directories
+	return discoveryClients
 }
 
 func (f *Fabric) open(spec Spec, identity Identity) *Volume {
@@ -195,29 +195,29 @@ func (f *Fabric) open(spec Spec, identity Identity) *Volume {
 	v.predecessorFence = cmp.Or(identity.FenceTime, unknownFenceTime)
 	v.predecessorGone = time.Now().Add(v.predecessorFence)
 	f.volumes[spec.ID] = v
-	v.directories = f.acquireDirectories(&spec)
-	for _, d := range v.directories {
+	v.discoveryClients = f.acquireDiscoveryClients(&spec)
+	for _, d := range v.discoveryClients {
 		d.volumes = append(d.volumes, v)
 	}
 	for _, endpoint := range spec.Paths {
-		v.join(endpoint)
+		v.addPath(endpoint)
 	}
 	if len(spec.Discovery) > 0 {
 		for _, endpoint := range identity.Discovered {
-			v.join(endpoint.canonical())
+			v.addPath(endpoint.canonical())
 		}
 	}
 	v.choosePaths()
 	return v
 }
 
-func (found sighting) identity() Identity {
+func (found lookupResult) identity() Identity {
 	ns, s, key := found.namespace, found.session, found.path.key
 	id := Identity{
 		SubNQN: key.subNQN, NGUID: ns.nguid, UUID: ns.uuid, EUI64: ns.eui64, BlockBytes: 1 << ns.format.LBADS,
 		WriteZeroes: s.writeZeroes, Deallocate: s.deallocate, Discovered: []Endpoint{key.endpoint},
 	}
-	id.learn(ns, s)
+	id.update(ns, s)
 	return id
 }
 
@@ -225,8 +225,8 @@ func (found sighting) identity() Identity {
 func (v *Volume) awaitRoute(ctx context.Context) error {
 	for {
 		var failures []error
-		for _, m := range v.members {
-			switch status := m.status(); status.State {
+		for _, vp := range v.volumePaths {
+			switch status := vp.status(); status.State {
 			case PathLive:
 				return nil
 			case PathDown, PathRefused:
@@ -234,8 +234,8 @@ func (v *Volume) awaitRoute(ctx context.Context) error {
 			case PathConnecting:
 			}
 		}
-		if len(failures) == len(v.members) {
-			return mostTelling(failures)
+		if len(failures) == len(v.volumePaths) {
+			return mostRelevant(failures)
 		}
 		if err := v.fabric.await(ctx, &v.updated); err != nil {
 			return fmt.Errorf("%w: no path to volume %s is ready: %w", ErrUnreachable, v, err)
@@ -243,8 +243,8 @@ func (v *Volume) awaitRoute(ctx context.Context) error {
 	}
 }
 
-// await lets go of the mutex until there is news.
-func (f *Fabric) await(ctx context.Context, n *news) error {
+// await releases the mutex until n is broadcast.
+func (f *Fabric) await(ctx context.Context, n *notifier) error {
 	next := n.next()
 	f.mu.Unlock()
 	defer f.mu.Lock()
@@ -259,17 +259,18 @@ func (f *Fabric) await(ctx context.Context, n *news) error {
 }
 
 func (f *Fabric) wakePollers() {
-	for _, w := range f.workers {
-		w.wake()
+	for _, g := range f.pollGroups {
+		g.wake()
 	}
 }
 
-// sighted remembers where an id was seen, to spare a later Attach that names no subsystem from trying them all.
-func (f *Fabric) sighted(id [16]byte, subNQN string) {
+// recordHint remembers the subsystem in which an id was seen. A later Attach that names no subsystem tries that
+// one first.
+func (f *Fabric) recordHint(id [16]byte, subNQN string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if len(f.sightings) == maxSightings {
-		clear(f.sightings)
+	if len(f.subsystemHints) == maxSubsystemHints {
+		clear(f.subsystemHints)
 	}
-	f.sightings[id] = subNQN
+	f.subsystemHints[id] = subNQN
 }

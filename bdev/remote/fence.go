@@ -19,8 +19,8 @@ func compareSpans(a, b span) int {
 	return cmp.Or(cmp.Compare(a.first, b.first), cmp.Compare(a.end, b.end))
 }
 
-// fences holds the spans of one volume in which a write may still land. Any goroutine may use it.
-type fences struct {
+// writeFences is the spans of one volume in which an old write may still land. Any goroutine may use it.
+type writeFences struct {
 	count atomic.Int32 // while it is zero, I/O takes no lock
 
 	changed func(fenced bool) // may be nil
@@ -32,10 +32,10 @@ type fences struct {
 	gone    chan struct{}
 }
 
-// blocks reports whether s overlaps a fence.
-func (f *fences) blocks(s span) bool { return f.count.Load() != 0 && f.overlaps(s) }
+// covers reports whether s overlaps a write fence.
+func (f *writeFences) covers(s span) bool { return f.count.Load() != 0 && f.overlaps(s) }
 
-func (f *fences) overlaps(s span) bool {
+func (f *writeFences) overlaps(s span) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	from, _ := slices.BinarySearchFunc(f.spans, span{first: s.first - min(s.first, f.longest)}, compareSpans)
@@ -50,7 +50,7 @@ func (f *fences) overlaps(s span) bool {
 	return false
 }
 
-func (f *fences) raise(s span) {
+func (f *writeFences) raise(s span) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	at, _ := slices.BinarySearchFunc(f.spans, s, compareSpans)
@@ -63,11 +63,11 @@ func (f *fences) raise(s span) {
 }
 
 // lift undoes one raise of s.
-func (f *fences) lift(s span) {
+func (f *writeFences) lift(s span) {
 	f.mu.Lock()
 	at, found := slices.BinarySearchFunc(f.spans, s, compareSpans)
 	if !found {
-		panic("remote: fence lifted twice")
+		panic("remote: write fence lifted twice")
 	}
 	f.spans = slices.Delete(f.spans, at, at+1)
 	if f.count.Add(-1) == 0 {
@@ -79,14 +79,14 @@ func (f *fences) lift(s span) {
 	f.lifted()
 }
 
-func (f *fences) report(fenced bool) {
+func (f *writeFences) report(fenced bool) {
 	if f.changed != nil {
 		f.changed(fenced)
 	}
 }
 
-// wait returns once the fences that stand now, and any that join them, are lifted.
-func (f *fences) wait(ctx context.Context) error {
+// wait returns once no write fence is left.
+func (f *writeFences) wait(ctx context.Context) error {
 	f.mu.Lock()
 	count, gone := len(f.spans), f.gone
 	f.mu.Unlock()

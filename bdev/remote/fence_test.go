@@ -33,8 +33,8 @@ func TestGhostWriteCannotOvertakeItsSuccessor(t *testing.T) {
 				d.atOnce(write(16, 8, 'c').on(1))
 				d.atOnce(read(0, 8))
 				d.atOnce(flush())
-				for _, held := range []*hostIO{lost, overlapping, overlappingRead} {
-					d.expect(held, nvme.Success, fenceTime, fenceTime+slack)
+				for _, fenced := range []*hostIO{lost, overlapping, overlappingRead} {
+					d.expect(fenced, nvme.Success, fenceTime, fenceTime+slack)
 				}
 				d.atOnce(write(8, 8, 'd'))
 				w.run(fenceTime)
@@ -190,15 +190,15 @@ func TestRestoreWithFencesHoldsEveryBlock(t *testing.T) {
 		spec := directSpec(w.newPort())
 		v := w.restart(spec, w.attach(spec).Identity(), true)
 		d := w.open(v, v)
-		for _, held := range []*hostIO{d.start(read(diskBlocks-1, 1)), d.start(write(0, 1, 'a').on(1))} {
-			d.expect(held, nvme.Success, fenceTime, fenceTime+slack)
+		for _, fenced := range []*hostIO{d.start(read(diskBlocks-1, 1)), d.start(write(0, 1, 'a').on(1))} {
+			d.expect(fenced, nvme.Success, fenceTime, fenceTime+slack)
 		}
 	})
 }
 
 func TestFencesAgreeWithAList(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		table, list := fences{lifted: func() {}}, []span(nil)
+		table, list := writeFences{lifted: func() {}}, []span(nil)
 		draw := func() span {
 			first := rapid.Uint64Range(0, 60).Draw(t, "first")
 			return span{first, first + rapid.Uint64Range(1, 20).Draw(t, "blocks")}
@@ -212,7 +212,7 @@ func TestFencesAgreeWithAList(t *testing.T) {
 				table.raise(list[len(list)-1])
 			}
 			probe := draw()
-			if want := slices.ContainsFunc(list, func(s span) bool { return s.first < probe.end && probe.first < s.end }); table.blocks(probe) != want {
+			if want := slices.ContainsFunc(list, func(s span) bool { return s.first < probe.end && probe.first < s.end }); table.covers(probe) != want {
 				t.Fatalf("%v against %v is not %v", probe, list, want)
 			}
 		}

@@ -44,7 +44,7 @@ func TestRequestsAreSplitForThePathInUse(t *testing.T) {
 		}
 		if back := d.atOnce(read(3, blocks)); !slices.Equal(back.memory.Bytes, forced.memory.Bytes) ||
 			!slices.Equal(w.disk.data[3*blockBytes:][:bdev.MaxTransferBytes], forced.memory.Bytes) {
-			t.Error("the pieces do not make up the whole")
+			t.Error("the child I/Os do not make up the whole")
 		}
 	})
 }

@@ -99,7 +99,7 @@ func TestANALogThatContradictsTheErrorsCausesNoStorm(t *testing.T) {
 		p.ana, p.anaLogState = ANAInaccessible, ANAOptimized
 		waiting := d.start(read(0, 1))
 		w.run(time.Second)
-		if len(p.io) > int(time.Second/doubtInterval)+2 {
+		if len(p.io) > int(time.Second/revalidateInterval)+2 {
 			t.Errorf("%d attempts in a second", len(p.io))
 		}
 		p.ana = ANAOptimized

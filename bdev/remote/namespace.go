@@ -29,6 +29,7 @@ type namespace struct {
 	readOnly bool
 }
 
+// nsattrWriteProtected is a bit of NSATTR (NVMe 1.4, 5.15.2.1).
 const nsattrWriteProtected = 1 << 0
 
 // identifyNamespace returns nil if nsid is not active.
@@ -42,7 +43,7 @@ func identifyNamespace(ctx context.Context, c *tcp.Controller, nsid uint32) (*na
 	}
 	ids, err := c.NamespaceIDs(ctx, nsid)
 	if err != nil && c.Err() == nil && ctx.Err() == nil && !errors.Is(err, accel.ErrDigest) {
-		return nil, nil // It has just gone, or its list is malformed. That is no reason to fail its neighbours.
+		return nil, nil // It has just gone, or its list is malformed. The other namespaces can still be used.
 	}
 	if err != nil {
 		return nil, fmt.Errorf("identifiers of namespace %d: %w", nsid, err)
@@ -53,7 +54,7 @@ func identifyNamespace(ctx context.Context, c *tcp.Controller, nsid uint32) (*na
 	}, nil
 }
 
-func (ns *namespace) bears(id [16]byte) bool { return ns != nil && (ns.nguid == id || ns.uuid == id) }
+func (ns *namespace) hasID(id [16]byte) bool { return ns != nil && (ns.nguid == id || ns.uuid == id) }
 
 // blockBytes fails for a format whose blocks cannot be passed to a host as they are.
 func (ns *namespace) blockBytes() (int, error) {
@@ -71,23 +72,24 @@ func (ns *namespace) blockBytes() (int, error) {
 // maxBlocks keeps byte offsets within an int64.
 const maxBlocks = 1 << 50
 
-// check compares ns with what was pinned. An identifier that the target has gained since is no mismatch.
-func (ns *namespace) check(pinned *Identity) error {
+// check compares ns with the stored identity. An identifier that the target has gained since is no mismatch.
+func (ns *namespace) check(expected *Identity) error {
 	blockBytes, err := ns.blockBytes()
 	switch {
-	case pinned.NGUID != [16]byte{} && pinned.NGUID != ns.nguid:
-		return fmt.Errorf("%w: NSID %d has NGUID %x, not %x", ErrChanged, ns.nsid, ns.nguid, pinned.NGUID)
-	case pinned.UUID != [16]byte{} && pinned.UUID != ns.uuid:
-		return fmt.Errorf("%w: NSID %d has UUID %s, not %s", ErrChanged, ns.nsid, uuid.UUID(ns.uuid), uuid.UUID(pinned.UUID))
-	case pinned.EUI64 != [8]byte{} && pinned.EUI64 != ns.eui64:
-		return fmt.Errorf("%w: NSID %d has EUI-64 %x, not %x", ErrChanged, ns.nsid, ns.eui64, pinned.EUI64)
-	case err == nil && blockBytes != pinned.BlockBytes:
-		return fmt.Errorf("%w: NSID %d has blocks of %d bytes, not %d", ErrChanged, ns.nsid, blockBytes, pinned.BlockBytes)
+	case expected.NGUID != [16]byte{} && expected.NGUID != ns.nguid:
+		return fmt.Errorf("%w: NSID %d has NGUID %x, not %x", ErrChanged, ns.nsid, ns.nguid, expected.NGUID)
+	case expected.UUID != [16]byte{} && expected.UUID != ns.uuid:
+		return fmt.Errorf("%w: NSID %d has UUID %s, not %s", ErrChanged, ns.nsid, uuid.UUID(ns.uuid), uuid.UUID(expected.UUID))
+	case expected.EUI64 != [8]byte{} && expected.EUI64 != ns.eui64:
+		return fmt.Errorf("%w: NSID %d has EUI-64 %x, not %x", ErrChanged, ns.nsid, ns.eui64, expected.EUI64)
+	case err == nil && blockBytes != expected.BlockBytes:
+		return fmt.Errorf("%w: NSID %d has blocks of %d bytes, not %d", ErrChanged, ns.nsid, blockBytes, expected.BlockBytes)
 	}
 	return err
 }
 
-// changedNamespaces reads and clears the log of that name. all means that it does not say which changed.
+// changedNamespaces reads and clears the Changed Namespace List (NVMe 1.4, 5.14.1.4). all means that any namespace
+// may have changed.
 func changedNamespaces(ctx context.Context, c *tcp.Controller) (changed []uint32, all bool, err error) {
 	log := make([]byte, nvme.IdentifyBytes)
 	if err := c.ReadLog(ctx, nvme.LogChangedNamespaces, nvme.AllNamespaces, log); err != nil && !refused(err) {

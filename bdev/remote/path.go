@@ -13,17 +13,17 @@ import (
 // path is one address of a subsystem, for one host NQN. All volumes there
 // share it. The fabric's mutex guards it.
 type path struct {
-	link
+	reconnector
 	work signal // there is something to check
 
-	users    int
-	members  []*member
-	session  *session // nil while it is down
-	sessions uint64
-	settled  news // a connect succeeded, or the path failed
+	users       int
+	volumePaths []*volumePath
+	session     *session // nil while it is down
+	sessions    uint64
+	settled     notifier // a connect succeeded, or the path failed
 }
 
-func (f *Fabric) acquirePath(key linkKey, settings func(Target) Settings) *path {
+func (f *Fabric) acquirePath(key connKey, settings func(Target) Settings) *path {
 	wanted := settings(key.target())
 	for _, p := range f.paths[key] {
 		if reflect.DeepEqual(p.settings, wanted) {
@@ -43,24 +43,24 @@ func (p *path) release() {
 	}
 	p.stop()
 	if removeFrom(p.fabric.paths, p.key, p); len(p.fabric.paths) == 0 {
-		clear(p.fabric.sightings)
+		clear(p.fabric.subsystemHints)
 	}
 }
 
-// admit turns one hold on the path into a membership.
-func (p *path) admit(v *Volume) *member {
-	m := &member{volume: v, path: p}
-	p.members = append(p.members, m)
+// addVolume makes v a user of the path. It takes over the reference that acquirePath gave the caller.
+func (p *path) addVolume(v *Volume) *volumePath {
+	vp := &volumePath{volume: v, path: p}
+	p.volumePaths = append(p.volumePaths, vp)
 	p.work.raise()
-	return m
+	return vp
 }
 
-func (p *path) dismiss(m *member) {
-	p.members, m.dismissed = without(p.members, m), true
+func (p *path) removeVolume(vp *volumePath) {
+	p.volumePaths, vp.removed = without(p.volumePaths, vp), true
 	p.release()
 }
 
-// serve implements linkUser.
+// serve implements connUser.
 func (p *path) serve(ctx context.Context) error {
 	s, err := openSession(ctx, p)
 	if err != nil {
@@ -71,36 +71,36 @@ func (p *path) serve(ctx context.Context) error {
 	f.mu.Lock()
 	p.session = s
 	p.sessions++
-	p.settled.announce()
+	p.settled.broadcast()
 	f.mu.Unlock()
 
-	err = newWarden(p, s).run(ctx)
+	err = newScanner(p, s).run(ctx)
 	if ctx.Err() != nil {
-		s.retire(f.ctx)
+		s.drainAndShutDown(f.ctx)
 	}
 	s.fail(cmp.Or(err, tcp.ErrClosed))
 	return err
 }
 
-// failed implements linkUser.
+// failed implements connUser.
 func (p *path) failed() {
 	p.session = nil
-	p.settled.announce()
-	for _, m := range p.members {
-		m.withdraw()
-		m.checked, m.refusal = false, nil
-		m.volume.publish()
+	p.settled.broadcast()
+	for _, vp := range p.volumePaths {
+		vp.dropRoute()
+		vp.checked, vp.refusal = false, nil
+		vp.volume.publish()
 	}
 }
 
 // lookUp asks the target for a namespace.
-func (p *path) lookUp(ctx context.Context, id [16]byte) sighting {
-	result := sighting{path: p}
+func (p *path) lookUp(ctx context.Context, id [16]byte) lookupResult {
+	result := lookupResult{path: p}
 	for range 2 { // A connection may turn out to have been dead.
 		if result.session, result.err = p.nextSession(ctx, result.session); result.err != nil {
 			break
 		}
-		if result.namespace, result.err = result.session.catalog.find(ctx, id, 0, true); result.err == nil {
+		if result.namespace, result.err = result.session.namespaceCache.find(ctx, id, 0, true); result.err == nil {
 			_, result.err = result.namespace.blockBytes()
 		}
 		if result.err == nil {
@@ -114,7 +114,7 @@ func (p *path) lookUp(ctx context.Context, id [16]byte) sighting {
 	return result
 }
 
-// nextSession returns a session other than dead, or the reason why a fresh attempt gave none.
+// nextSession waits for a session other than dead. If a fresh attempt to connect fails, it returns that error.
 func (p *path) nextSession(ctx context.Context, dead *session) (*session, error) {
 	f := p.fabric
 	f.mu.Lock()

@@ -13,64 +13,66 @@ type route struct {
 	nsid      uint32
 	maxBlocks uint32 // in one read or write
 
-	ana    atomic.Uint32 // an ANAState
-	doubts atomic.Int32  // failed commands since the last check; no I/O goes here meanwhile
-	cache  cacheMark
+	ana             atomic.Uint32 // an ANAState
+	suspectFailures atomic.Int32  // failed commands that call for revalidation; no I/O goes here until it is done
+	cache           dirtyTracker
 }
 
 func (r *route) state() ANAState { return ANAState(r.ana.Load()) }
 
-// held reports whether the route must be checked, or replaced, before it takes more I/O.
-func (r *route) held() bool { return r.doubts.Load()|r.session.holds.Load() != 0 }
+// suspended reports whether the route must be revalidated, or replaced, before it takes more I/O.
+func (r *route) suspended() bool { return r.suspectFailures.Load()|r.session.suspensions.Load() != 0 }
 
-// doubt takes the route out of use until its namespace and ANA state have been read again.
-func (r *route) doubt() {
-	r.doubts.Add(1)
+// requestRevalidation takes the route out of use until its namespace and ANA state have been read again.
+func (r *route) requestRevalidation() {
+	r.suspectFailures.Add(1)
 	r.session.work.raise()
 }
 
-// cacheMark tells whether a controller has acknowledged writes that no flush
+// dirtyTracker tells whether a controller has acknowledged writes that no flush
 // has covered. All pollers share it, so it is written only when that changes.
-type cacheMark struct {
+type dirtyTracker struct {
 	epoch   atomic.Uint64 // odd if a write has completed since the last flush began
 	flushed atomic.Uint64 // the latest epoch that a finished flush covered
 }
 
-// inheritedEpoch is where a mark starts, dirty: the cache behind a new controller may hold what an earlier one acknowledged.
+// inheritedEpoch is a tracker's first epoch. It counts as dirty, because the target's cache may still have writes
+// that an earlier controller acknowledged.
 const inheritedEpoch = 2
 
-func (m *cacheMark) wrote() {
-	if epoch := m.epoch.Load(); epoch&1 == 0 {
-		m.epoch.CompareAndSwap(epoch, epoch+1) // If it fails, another has marked the epoch.
+func (d *dirtyTracker) wrote() {
+	if epoch := d.epoch.Load(); epoch&1 == 0 {
+		d.epoch.CompareAndSwap(epoch, epoch+1) // If it fails, another write has done the same.
 	}
 }
 
-func (m *cacheMark) dirty() bool { return m.epoch.Load() > m.flushed.Load() }
+func (d *dirtyTracker) dirty() bool { return d.epoch.Load() > d.flushed.Load() }
 
-// holdsOwnWrites is dirty, but for what was inherited.
-func (m *cacheMark) holdsOwnWrites() bool {
-	return m.epoch.Load() > max(m.flushed.Load(), inheritedEpoch)
+// hasOwnWrites is like dirty, but counts only the writes that this controller acknowledged.
+func (d *dirtyTracker) hasOwnWrites() bool {
+	return d.epoch.Load() > max(d.flushed.Load(), inheritedEpoch)
 }
 
 // beginFlush returns what to pass to endFlush if the flush succeeds.
-func (m *cacheMark) beginFlush() (epoch uint64) {
-	epoch = m.epoch.Load()
+func (d *dirtyTracker) beginFlush() (epoch uint64) {
+	epoch = d.epoch.Load()
 	if epoch&1 == 1 {
-		m.epoch.CompareAndSwap(epoch, epoch+1) // If it fails, another flush has closed the epoch.
+		d.epoch.CompareAndSwap(epoch, epoch+1) // If it fails, another flush has closed the epoch.
 		epoch++
 	}
 	return epoch
 }
 
-func (m *cacheMark) endFlush(epoch uint64) {
+func (d *dirtyTracker) endFlush(epoch uint64) {
 	for {
-		if old := m.flushed.Load(); old >= epoch || m.flushed.CompareAndSwap(old, epoch) {
+		if old := d.flushed.Load(); old >= epoch || d.flushed.CompareAndSwap(old, epoch) {
 			return
 		}
 	}
 }
 
-// choose returns the route for the next command, or nil if none takes I/O.
+// choose returns the route for the next command, or nil if none takes I/O. It prefers ANA optimized ones
+// (NVMe 1.4, 8.20).
 func (c *channel) choose(routes []*route) *route {
 	policy, start := c.volume.spec.Policy, 0
 	if policy != Failover && len(routes) > 1 {
@@ -85,7 +87,7 @@ func (c *channel) choose(routes []*route) *route {
 		}
 		r := routes[at]
 		state := r.state()
-		if !state.usable() || r.held() {
+		if !state.usable() || r.suspended() {
 			continue
 		}
 		if best == nil || state < bestState ||
@@ -96,4 +98,4 @@ func (c *channel) choose(routes []*route) *route {
 	return best
 }
 
-func (c *channel) queueOf(r *route) *tcp.Queue { return r.session.queues[c.worker.index] }
+func (c *channel) queueOf(r *route) *tcp.Queue { return r.session.queues[c.pollGroup.index] }

@@ -10,21 +10,21 @@ import (
 	"github.com/google/uuid"
 )
 
-// search is one Attach's look for its namespace.
+// search finds the namespace for one Attach.
 type search struct {
-	fabric      *Fabric
-	spec        *Spec
-	directories []*directory
-	refreshed   []func() bool // nil until the discovery logs are asked for again
+	fabric           *Fabric
+	spec             *Spec
+	discoveryClients []*discoveryClient
+	refreshed        []func() bool // nil until the discovery logs are asked for again
 
-	paths    map[linkKey]*path // those tried so far, held until the volume has its own hold
-	results  chan sighting
+	paths    map[connKey]*path // those tried so far; kept open until the volume has its own reference
+	results  chan lookupResult
 	pending  int
-	failures []sighting
+	failures []lookupResult
 }
 
-// sighting is what one path said.
-type sighting struct {
+// lookupResult is the outcome of looking for the namespace on one path.
+type lookupResult struct {
 	path      *path
 	session   *session
 	namespace *namespace
@@ -33,8 +33,8 @@ type sighting struct {
 
 func (f *Fabric) newSearch(spec *Spec) *search {
 	return &search{
-		fabric: f, spec: spec, directories: f.acquireDirectories(spec),
-		paths: map[linkKey]*path{}, results: make(chan sighting),
+		fabric: f, spec: spec, discoveryClients: f.acquireDiscoveryClients(spec),
+		paths: map[connKey]*path{}, results: make(chan lookupResult),
 	}
 }
 
@@ -42,13 +42,13 @@ func (s *search) release() {
 	for _, p := range s.paths {
 		p.release()
 	}
-	for _, d := range s.directories {
+	for _, d := range s.discoveryClients {
 		d.release()
 	}
 }
 
 // run looks where the volume should be, and only then connects to every other subsystem.
-func (s *search) run(ctx context.Context) (sighting, error) {
+func (s *search) run(ctx context.Context) (lookupResult, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	named := s.spec.SubNQN
@@ -68,23 +68,23 @@ func (s *search) run(ctx context.Context) (sighting, error) {
 		if other.path.key.subNQN == named {
 			return other, nil
 		}
-		return sighting{}, fmt.Errorf("%w: %s is in %s, not in %s", ErrWrongSubsystem, uuid.UUID(s.spec.ID), other.path.key.subNQN, named)
+		return lookupResult{}, fmt.Errorf("%w: %s is in %s, not in %s", ErrWrongSubsystem, uuid.UUID(s.spec.ID), other.path.key.subNQN, named)
 	}
-	return sighting{}, err
+	return lookupResult{}, err
 }
 
 func (s *search) likelySubsystem() string {
 	s.fabric.mu.Lock()
 	defer s.fabric.mu.Unlock()
-	return s.fabric.sightings[s.spec.ID]
+	return s.fabric.subsystemHints[s.spec.ID]
 }
 
 // within tries all paths to a subsystem at once, or to any if subNQN is empty, as discovery reveals them.
-func (s *search) within(ctx context.Context, subNQN string) (sighting, error) {
+func (s *search) within(ctx context.Context, subNQN string) (lookupResult, error) {
 	for {
 		discovered, err := s.advance(ctx, subNQN)
 		if err != nil {
-			return sighting{}, err
+			return lookupResult{}, err
 		}
 		select {
 		case result := <-s.results:
@@ -95,12 +95,12 @@ func (s *search) within(ctx context.Context, subNQN string) (sighting, error) {
 			s.failures = append(s.failures, result)
 		case <-discovered:
 		case <-ctx.Done():
-			return sighting{}, fmt.Errorf("%w: no answer about volume %s: %w", ErrUnreachable, uuid.UUID(s.spec.ID), ctx.Err())
+			return lookupResult{}, fmt.Errorf("%w: no answer about volume %s: %w", ErrUnreachable, uuid.UUID(s.spec.ID), ctx.Err())
 		}
 	}
 }
 
-// advance starts on the paths that are new. It fails if there is nothing left to wait for.
+// advance starts a look-up on each new path. It fails if there is nothing left to wait for.
 func (s *search) advance(ctx context.Context, subNQN string) (discovered <-chan struct{}, err error) {
 	f := s.fabric
 	f.mu.Lock()
@@ -111,26 +111,26 @@ func (s *search) advance(ctx context.Context, subNQN string) (discovered <-chan 
 	for _, endpoint := range s.spec.Paths {
 		s.try(ctx, s.spec.SubNQN, endpoint)
 	}
-	for _, d := range s.directories {
+	for _, d := range s.discoveryClients {
 		subsystems := []string{subNQN}
 		if subNQN == "" {
-			subsystems = slices.Sorted(maps.Keys(d.listings))
+			subsystems = slices.Sorted(maps.Keys(d.endpoints))
 		}
 		for _, listed := range subsystems {
-			for _, endpoint := range d.listings[listed] {
+			for _, endpoint := range d.endpoints[listed] {
 				s.try(ctx, listed, endpoint)
 			}
 		}
 	}
 	if s.pending == 0 && s.logsAreFresh() {
-		return nil, s.verdict(subNQN)
+		return nil, s.bestError(subNQN)
 	}
 	return f.discovered.next(), nil
 }
 
 func (s *search) logsAreFresh() bool {
 	if s.refreshed == nil {
-		for _, d := range s.directories {
+		for _, d := range s.discoveryClients {
 			s.refreshed = append(s.refreshed, d.refresh())
 		}
 	}
@@ -138,7 +138,7 @@ func (s *search) logsAreFresh() bool {
 }
 
 func (s *search) try(ctx context.Context, subNQN string, endpoint Endpoint) {
-	key := linkKey{s.spec.HostNQN, subNQN, endpoint}
+	key := connKey{s.spec.HostNQN, subNQN, endpoint}
 	if s.paths[key] != nil {
 		return
 	}
@@ -154,9 +154,9 @@ func (s *search) try(ctx context.Context, subNQN string, endpoint Endpoint) {
 	})
 }
 
-// verdict picks the failure that says most. An answer that the volume is not
-// there outweighs the silence of other paths to the same subsystem.
-func (s *search) verdict(subNQN string) error {
+// bestError picks the most useful failure. If one path says that the volume is not in a subsystem, it does not
+// matter that other paths to that subsystem are down.
+func (s *search) bestError(subNQN string) error {
 	answered := map[string]bool{}
 	for _, failure := range s.failures {
 		if errors.Is(failure.err, ErrNotFound) {
@@ -170,12 +170,12 @@ func (s *search) verdict(subNQN string) error {
 			errs = append(errs, failure.err)
 		}
 	}
-	if !answered[subNQN] && !slices.ContainsFunc(s.directories, func(d *directory) bool { return d.services[0].connected }) {
-		for _, d := range s.directories {
+	if !answered[subNQN] && !slices.ContainsFunc(s.discoveryClients, func(d *discoveryClient) bool { return d.services[0].connected }) {
+		for _, d := range s.discoveryClients {
 			errs = append(errs, d.services[0].err)
 		}
 	}
-	if err := mostTelling(errs); err != nil {
+	if err := mostRelevant(errs); err != nil {
 		return err
 	}
 	if subNQN != "" {
@@ -194,8 +194,8 @@ func kindOf(err error) error {
 	return nil
 }
 
-// mostTelling returns the first error of the first kind, or nil if there is none.
-func mostTelling(errs []error) error {
+// mostRelevant returns the first error of the first kind, or nil if there is none.
+func mostRelevant(errs []error) error {
 	for _, kind := range kinds {
 		if at := slices.IndexFunc(errs, func(err error) bool { return errors.Is(err, kind) }); at >= 0 {
 			return errs[at]

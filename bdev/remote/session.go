@@ -11,19 +11,20 @@ import (
 )
 
 const (
-	cmicReportsANA   = 1 << 3
-	vwcPresent       = 1 << 0
-	healthNotices    = 0x1f // the critical warnings of the SMART log
-	drainPollPeriod  = 5 * time.Millisecond
-	shutdownPatience = 2 * time.Second
+	// Bits of CMIC and VWC (NVMe 1.4, 5.15.2.2).
+	cmicReportsANA  = 1 << 3
+	vwcPresent      = 1 << 0
+	healthNotices   = 0x1f // the critical warnings of the SMART log (NVMe 1.4, 5.21.1.11)
+	drainPollPeriod = 5 * time.Millisecond
+	shutdownTimeout = 2 * time.Second
 )
 
-// session is a path's controller, from connect to failure.
+// session is a path's association with a controller, from connect to failure.
 type session struct {
-	path       *path
-	controller *tcp.Controller
-	catalog    *catalog
-	work       signal
+	path           *path
+	controller     *tcp.Controller
+	namespaceCache *namespaceCache
+	work           signal
 
 	fenceTime   time.Duration
 	maxBytes    int
@@ -32,10 +33,10 @@ type session struct {
 	deallocate  bool
 
 	queues []*tcp.Queue // by poller; set once, before the first route
-	health health       // the warden writes it with the fabric's mutex held
+	health health       // the scanner writes it with the fabric's mutex held
 
-	// holds counts the reasons to send no I/O: namespace events not yet checked, and failure.
-	holds           atomic.Int32
+	// suspensions counts the reasons to send no I/O: namespace events not yet checked, and failure.
+	suspensions     atomic.Int32
 	namespaceEvents atomic.Int32
 	anaEvent        atomic.Bool
 	healthEvent     atomic.Bool
@@ -46,15 +47,15 @@ type session struct {
 
 func openSession(ctx context.Context, p *path) (*session, error) {
 	f := p.fabric
-	c, err := p.connectForIO(ctx, len(f.workers), nvme.NoticeNamespaceChanged|nvme.NoticeANAChanged|healthNotices)
+	c, err := p.connectForIO(ctx, len(f.pollGroups), nvme.NoticeNamespaceChanged|nvme.NoticeANAChanged|healthNotices)
 	if err != nil {
 		return nil, err
 	}
 	info := c.Info()
 	s := &session{
 		path: p, controller: c, work: p.work,
-		catalog:   newCatalog(c, func(id [16]byte) { f.sighted(id, p.key.subNQN) }),
-		fenceTime: p.settings.fenceTime(info), maxBytes: info.MaxTransferBytes,
+		namespaceCache: newNamespaceCache(c, func(id [16]byte) { f.recordHint(id, p.key.subNQN) }),
+		fenceTime:      p.settings.fenceTime(info), maxBytes: info.MaxTransferBytes,
 		writeCache:  info.Identify.VWC&vwcPresent != 0,
 		writeZeroes: info.Identify.ONCS&nvme.ONCSWriteZeroes != 0,
 		deallocate:  info.Identify.ONCS&nvme.ONCSDatasetManagement != 0,
@@ -79,14 +80,15 @@ func (s *session) announcesChanges() bool {
 	return s.controller.Info().Identify.OAES&nvme.NoticeNamespaceChanged != 0
 }
 
-// relayEvents stops I/O at a namespace event even while the warden is busy.
+// relayEvents passes events to the scanner. It suspends I/O at once after a namespace event, even while the
+// scanner is busy.
 func (s *session) relayEvents() {
 	for {
 		select {
 		case event := <-s.controller.Events():
 			switch event.LogPage() {
 			case nvme.LogChangedNamespaces:
-				s.holds.Add(1)
+				s.suspensions.Add(1)
 				s.namespaceEvents.Add(1)
 			case nvme.LogANA:
 				s.anaEvent.Store(true)
@@ -103,7 +105,7 @@ func (s *session) relayEvents() {
 
 // fail ends the session. Any goroutine may call it, and when it returns no keep-alive is sent any more.
 func (s *session) fail(err error) {
-	s.holds.Add(1)
+	s.suspensions.Add(1)
 	s.cause.CompareAndSwap(nil, &err)
 	s.controller.Close()
 	for _, extra := range *s.extras.Load() {
@@ -126,23 +128,23 @@ func (s *session) connectQueues(ctx context.Context) error {
 		controller *tcp.Controller
 		qid        uint16
 	}
-	workers := s.path.fabric.workers
+	pollGroups := s.path.fabric.pollGroups
 	var places []place
 	for c := s.controller; ; {
 		for qid := range c.Info().Queues {
 			places = append(places, place{c, uint16(qid + 1)})
 		}
-		if len(places) >= len(workers) {
+		if len(places) >= len(pollGroups) {
 			break
 		}
 		var err error
-		if c, err = s.connectExtra(ctx, len(workers)-len(places)); err != nil {
+		if c, err = s.connectExtra(ctx, len(pollGroups)-len(places)); err != nil {
 			return err
 		}
 	}
-	queues := make([]*tcp.Queue, len(workers))
-	err := inParallel(len(workers), func(i int) (err error) {
-		queues[i], err = places[i].controller.ConnectQueue(ctx, places[i].qid, workers[i].poller)
+	queues := make([]*tcp.Queue, len(pollGroups))
+	err := inParallel(len(pollGroups), func(i int) (err error) {
+		queues[i], err = places[i].controller.ConnectQueue(ctx, places[i].qid, pollGroups[i].poller)
 		return err
 	})
 	if err != nil {
@@ -168,15 +170,15 @@ func (s *session) connectExtra(ctx context.Context, queues int) (*tcp.Controller
 
 // onPollers runs do on every poller, and waits for that.
 func (s *session) onPollers(ctx context.Context, do func(index int)) error {
-	workers := s.path.fabric.workers
-	done := make(chan struct{}, len(workers))
-	for _, w := range workers {
-		w.poller.Post(func() {
-			do(w.index)
+	pollGroups := s.path.fabric.pollGroups
+	done := make(chan struct{}, len(pollGroups))
+	for _, g := range pollGroups {
+		g.poller.Post(func() {
+			do(g.index)
 			done <- struct{}{}
 		})
 	}
-	for range workers {
+	for range pollGroups {
 		select {
 		case <-done:
 		case <-ctx.Done():
@@ -186,9 +188,9 @@ func (s *session) onPollers(ctx context.Context, do func(index int)) error {
 	return nil
 }
 
-// retire lets the commands in flight finish, since cutting them off would
-// cost a fence, and then shuts the controller down. The session has no routes left.
-func (s *session) retire(ctx context.Context) {
+// drainAndShutDown waits for the commands in flight, since cutting off a write would need a write fence, and then
+// shuts the controller down. The session must have no routes left.
+func (s *session) drainAndShutDown(ctx context.Context) {
 	for s.queues != nil && s.err() == nil {
 		var busy atomic.Bool
 		err := s.onPollers(ctx, func(i int) {
@@ -202,9 +204,9 @@ func (s *session) retire(ctx context.Context) {
 		time.Sleep(drainPollPeriod)
 	}
 	if ctx.Err() == nil {
-		ctx, cancel := context.WithTimeout(ctx, shutdownPatience)
+		ctx, cancel := context.WithTimeout(ctx, shutdownTimeout)
 		defer cancel()
-		_ = s.controller.Shutdown(ctx) // It is only polite: the controller is closed either way.
+		_ = s.controller.Shutdown(ctx) // The controller is closed even if this fails.
 	}
 }
 

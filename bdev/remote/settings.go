@@ -38,11 +38,14 @@ type Settings struct {
 	TLS            *auth.TLS
 }
 
-// provesTarget reports whether a connection fails unless the target shows that it has a key.
-func (s *Settings) provesTarget() bool { return s.TLS != nil || s.Auth != nil && s.Auth.TwoWay() }
+// authenticatesTarget reports whether a connection fails unless the target shows that it has a key.
+func (s *Settings) authenticatesTarget() bool {
+	return s.TLS != nil || s.Auth != nil && s.Auth.TwoWay()
+}
 
-// fenceTime is how long a controller that hears no more from us may go on writing. Its keep-alive timer
-// may have just been restarted, and a traffic-based one runs a period longer.
+// fenceTime is how long a controller may go on writing after our last message (NVMe 2.1, 9.6.2). That is two
+// keep-alive timeouts, or three with a traffic-based timer (NVMe 2.1, 3.9.3 and 3.9.4), plus the time that it
+// takes to end its commands (CQT).
 func (s *Settings) fenceTime(info *tcp.Info) time.Duration {
 	if s.FenceTime > 0 {
 		return s.FenceTime

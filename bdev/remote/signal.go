@@ -21,18 +21,19 @@ func (s signal) clear() {
 	}
 }
 
-// news wakes every goroutine that waits for a change in what the fabric's mutex guards. Hold that to use it.
-type news struct{ waiting chan struct{} }
+// notifier wakes all goroutines that wait for a change in what the fabric's mutex guards. Its methods need that
+// mutex.
+type notifier struct{ waiting chan struct{} }
 
-// next returns a channel that the next announcement closes.
-func (n *news) next() <-chan struct{} {
+// next returns a channel that the next broadcast closes.
+func (n *notifier) next() <-chan struct{} {
 	if n.waiting == nil {
 		n.waiting = make(chan struct{})
 	}
 	return n.waiting
 }
 
-func (n *news) announce() {
+func (n *notifier) broadcast() {
 	if n.waiting != nil {
 		close(n.waiting)
 		n.waiting = nil
@@ -43,7 +44,7 @@ func without[T comparable](list []T, item T) []T {
 	return slices.DeleteFunc(list, func(other T) bool { return other == item })
 }
 
-func removeFrom[T comparable](lists map[linkKey][]T, key linkKey, item T) {
+func removeFrom[T comparable](lists map[connKey][]T, key connKey, item T) {
 	if lists[key] = without(lists[key], item); len(lists[key]) == 0 {
 		delete(lists, key)
 	}

@@ -44,7 +44,7 @@ type simulation struct {
 	possible [simBlocks][]uint32
 	version  uint32
 	pending  []*simRequest
-	retired  []*hostIO // whose memory nothing may touch any more
+	finished []*hostIO // whose memory nothing may touch any more
 
 	outcome outcome
 }
@@ -197,7 +197,7 @@ func (s *simulation) finish() {
 	if s.run(5 * time.Second); s.landed != landed {
 		s.violated("a write landed after Close")
 	}
-	for _, io := range s.retired {
+	for _, io := range s.finished {
 		if bytes.Count(io.memory.Bytes, []byte{poison}) != len(io.memory.Bytes) {
 			s.violated("memory was written after its request completed")
 		}
@@ -323,7 +323,7 @@ func (s *simulation) completed(r *simRequest) {
 	for i := range r.memory.Bytes {
 		r.memory.Bytes[i] = poison
 	}
-	s.retired = append(s.retired, r.hostIO)
+	s.finished = append(s.finished, r.hostIO)
 }
 
 func seeds(count int) (first, end int) {

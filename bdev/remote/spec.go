@@ -48,9 +48,8 @@ type Spec struct {
 	// Changed is called after the volume's Info, Identity or paths change, from
 	// a goroutine of its own, one call at a time. A call may outlast Close.
 	Changed func(*Volume) `json:"-"`
-	// Fenced is called when the volume gains its first fence, before the write
-	// in question completes, and when it loses its last. It runs on a poller or
-	// under a lock: it must not block or call the volume.
+	// Fenced is called when the volume gains its first write fence, before the write in question completes, and
+	// when it loses its last. It runs on a poller or under a lock: it must not block or call the volume.
 	Fenced func(fenced bool) `json:"-"`
 }
 
@@ -95,15 +94,15 @@ func (s *Spec) check() error {
 // maxPaths bounds the paths of one volume, and the services behind one discovery endpoint.
 const maxPaths = 32
 
-// Endpoint is a target's address, and the way out to it.
+// Endpoint is a target's address, and the local interface or address from which to reach it.
 type Endpoint struct {
 	Address   string `json:"address"`             // host:port; a name is resolved at each connect
 	Interface string `json:"interface,omitempty"` // the only interface to use
 	Source    string `json:"source,omitempty"`    // the local IP address to use
 }
 
-// Name tells the endpoint from others with its address. It is not String, which
-// would hide the other fields of a struct that embeds an Endpoint.
+// Name describes the endpoint, with its interface and source. It is not called String, because a struct that
+// embeds an Endpoint would then print without its other fields.
 func (e Endpoint) Name() string {
 	text := e.Address
 	if e.Interface != "" {

@@ -67,7 +67,7 @@ type DiscoveryStatus struct {
 // controller. A controller without ANA counts as optimized.
 type ANAState uint8
 
-// The states, with the specification's values.
+// The states, with the specification's values (NVMe 1.4, 8.20).
 const (
 	ANAOptimized      ANAState = 0x1
 	ANANonOptimized   ANAState = 0x2
@@ -106,10 +106,10 @@ func (v *Volume) Status() Status {
 	}}
 	v.fabric.mu.Lock()
 	defer v.fabric.mu.Unlock()
-	for _, m := range v.members {
-		status.Paths = append(status.Paths, m.status())
+	for _, vp := range v.volumePaths {
+		status.Paths = append(status.Paths, vp.status())
 	}
-	for _, d := range v.directories {
+	for _, d := range v.discoveryClients {
 		for _, s := range d.services {
 			status.Discovery = append(status.Discovery, DiscoveryStatus{s.key.endpoint, s.connected, s.err})
 		}
@@ -121,17 +121,17 @@ func (v *Volume) Status() Status {
 	return status
 }
 
-func (m *member) status() PathStatus {
-	p := m.path
+func (vp *volumePath) status() PathStatus {
+	p := vp.path
 	status := PathStatus{
-		Endpoint: p.key.endpoint, Discovered: m.discovered(),
+		Endpoint: p.key.endpoint, Discovered: vp.discovered(),
 		State: PathConnecting, Err: p.err, Reconnects: max(p.sessions, 1) - 1,
 	}
 	switch {
-	case m.route != nil:
-		status.State, status.ANA, status.NSID = PathLive, m.route.state(), m.route.nsid
-	case m.refusal != nil:
-		status.State, status.Err = PathRefused, m.refusal
+	case vp.route != nil:
+		status.State, status.ANA, status.NSID = PathLive, vp.route.state(), vp.route.nsid
+	case vp.refusal != nil:
+		status.State, status.Err = PathRefused, vp.refusal
 	case p.err != nil && p.session == nil:
 		status.State = PathDown
 	}
@@ -140,7 +140,7 @@ func (m *member) status() PathStatus {
 
 func summarize(paths []PathStatus) (State, error) {
 	var failures []error
-	var working, connecting, standing int
+	var working, connecting, standby int
 	for _, p := range paths {
 		switch {
 		case p.State == PathConnecting:
@@ -150,18 +150,18 @@ func summarize(paths []PathStatus) (State, error) {
 		case p.ANA.usable():
 			working++
 		default:
-			standing++
+			standby++
 		}
 	}
 	switch {
 	case working > 0 && len(failures) == 0:
 		return Online, nil
 	case working > 0:
-		return Degraded, mostTelling(failures)
+		return Degraded, mostRelevant(failures)
 	case connecting > 0:
-		return Connecting, mostTelling(failures)
-	case standing > 0:
+		return Connecting, mostRelevant(failures)
+	case standby > 0:
 		failures = append(failures, fmt.Errorf("%w: no live path has an ANA state that allows I/O", ErrUnreachable))
 	}
-	return Offline, mostTelling(failures)
+	return Offline, mostRelevant(failures)
 }

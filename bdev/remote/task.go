@@ -20,9 +20,8 @@ const (
 // zeroes is the data of a Write Zeroes on a path that lacks the command.
 var zeroes = accel.Region{Bytes: make([]byte, bdev.MaxTransferBytes)}
 
-// task carries one request through its commands, one at a time: the pieces
-// that its paths can take, and retries. If the request is cancelled the task
-// stays with the command on the wire.
+// task carries out one request. It splits the request into child I/Os that fit the path, sends them one at a time,
+// and retries those that fail. If the request is cancelled, the task lives until its command in flight ends.
 type task struct {
 	progress
 	command      tcp.Command
@@ -41,13 +40,13 @@ type progress struct {
 	deadline time.Duration
 
 	route *route // set while a command is out
-	piece span   // what that command may change; empty for a read or flush
+	child span   // the blocks that this command may change; empty for a read or flush
 
 	doneBlocks    uint32
 	sentBlocks    uint32
 	digestRetries uint8
-	questioned    bool
-	fenced        bool // piece is fenced until the command ends
+	revalidated   bool
+	fenced        bool // child has a write fence until the command ends
 
 	flushedUpTo uint64 // the serial of the last route flushed
 	flushEpoch  uint64
@@ -58,8 +57,8 @@ func (t *task) bind() {
 	t.dsm.Bytes = t.dsmRange[:]
 }
 
-// rest is the blocks that the request has yet to read or write.
-func (t *task) rest() span {
+// remaining is the blocks that the request has yet to read or write.
+func (t *task) remaining() span {
 	r := t.request
 	return span{r.LBA + uint64(t.doneBlocks), r.LBA + uint64(r.Blocks)}
 }
@@ -76,14 +75,14 @@ func (t *task) advance() {
 		return
 	}
 	var to *route
-	if !c.volume.fences.blocks(t.rest()) {
+	if !c.volume.fences.covers(t.remaining()) {
 		to = c.choose(*c.volume.routes.Load())
 	}
 	switch {
 	case to == nil:
 		c.park(r)
 	case r.Op == bdev.OpDeallocate && !to.session.deallocate:
-		t.finish(nvme.Success) // It is only advice.
+		t.finish(nvme.Success) // Deallocation is advisory (NVMe 1.4, 6.7).
 	default:
 		t.prepare(to)
 		t.send(to)
@@ -120,11 +119,11 @@ func (t *task) prepare(to *route) {
 		t.useOwnData(&zeroes, out.Size)
 	}
 	out.TakeFirst = v.lostData.Load()
-	t.sentBlocks, t.piece = blocks, span{lba, lba + uint64(blocks)}
+	t.sentBlocks, t.child = blocks, span{lba, lba + uint64(blocks)}
 }
 
 func (t *task) useOwnData(region *accel.Region, size int) {
-	t.ownData.Begin(t.channel.worker.poller.Accel(), size)
+	t.ownData.Begin(t.channel.pollGroup.poller.Accel(), size)
 	t.ownData.AppendCopy(region)
 	t.command.Data, t.command.Offset, t.command.Size = &t.ownData, 0, size
 }
@@ -134,9 +133,9 @@ func (t *task) send(to *route) {
 	t.channel.queueOf(to).Submit(&t.command)
 }
 
-// advanceFlush flushes, in turn, every controller that may cache writes of
-// ours: one need not cover what another acknowledged. If none does it flushes
-// any, for the sake of controllers that have gone.
+// advanceFlush flushes, in turn, every controller that has unflushed writes of ours, since a Flush on one
+// controller need not cover the writes of another (NVMe 1.4, 6.8). If there is none it flushes any one, because
+// the target may still cache writes from controllers that have gone.
 func (t *task) advanceFlush() {
 	c := t.channel
 	routes := *c.volume.routes.Load()
@@ -154,7 +153,7 @@ func (t *task) advanceFlush() {
 	if to == nil {
 		to = c.choose(routes)
 	}
-	if to == nil || to.held() {
+	if to == nil || to.suspended() {
 		t.flushedUpTo = 0
 		c.park(t.request)
 		return
@@ -168,12 +167,12 @@ func (t *task) advanceFlush() {
 func (t *task) commandDone(result tcp.Result) {
 	from := t.route
 	t.route = nil
-	if t.piece.end != 0 {
-		t.settleWrite(from, result)
+	if t.child.end != 0 {
+		t.updateFence(from, result)
 	}
 	switch {
 	case t.request == nil:
-		t.recycle()
+		t.release()
 	case result.DataErr != nil:
 		t.finish(bdev.StatusOf(result.DataErr))
 	case result.Outcome == tcp.Answered && result.Status.Code() == nvme.Success:
@@ -188,8 +187,9 @@ func (t *task) commandDone(result tcp.Result) {
 	}
 }
 
-// settleWrite fences a write that may still land, and lets go of one that cannot.
-func (t *task) settleWrite(from *route, result tcp.Result) {
+// updateFence raises a write fence if the write may still land (NVMe 2.1, 9.6.3), and lifts its fence if it
+// cannot.
+func (t *task) updateFence(from *route, result tcp.Result) {
 	v := t.channel.volume
 	switch {
 	case result.Outcome == tcp.Unknown:
@@ -197,12 +197,12 @@ func (t *task) settleWrite(from *route, result tcp.Result) {
 			v.lostData.Store(true)
 		}
 		if !t.fenced {
-			v.fence(t.piece)
+			v.fence(t.child)
 		}
 		// The queue has failed the session, so the target hears no more keep-alives.
-		v.liftAfter(t.piece, from.session.fenceTime)
+		v.liftAfter(t.child, from.session.fenceTime)
 	case t.fenced:
-		v.fences.lift(t.piece)
+		v.fences.lift(t.child)
 	case result.Outcome == tcp.Answered && from.session.writeCache && t.command.NVMe.CDW12&nvme.ForceUnitAccess == 0:
 		from.cache.wrote()
 	}
@@ -212,18 +212,18 @@ func (t *task) settleWrite(from *route, result tcp.Result) {
 func (t *task) recover(from *route, result tcp.Result) {
 	counters := &t.channel.volume.counters
 	switch code := result.Status.Code(); {
-	case result.Outcome == tcp.NotSent, result.Outcome == tcp.Unknown: // The session is held already.
+	case result.Outcome == tcp.NotSent, result.Outcome == tcp.Unknown: // The session is suspended already.
 	case code == nvme.TransientTransportError:
 		counters.digestErrors.Add(1)
 		if t.digestRetries++; t.digestRetries > maxDigestRetries {
 			t.finish(nvme.TransientTransportError)
 			return
 		}
-	case code == nvme.InvalidField && !t.questioned: // This is also how a target says that the namespace has gone.
-		t.questioned = true
-		from.doubt()
-	case blamesRoute(code):
-		from.doubt()
+	case code == nvme.InvalidField && !t.revalidated: // This is also how a target says that the namespace has gone.
+		t.revalidated = true
+		from.requestRevalidation()
+	case isRouteError(code):
+		from.requestRevalidation()
 	default:
 		t.finish(code | result.Status&nvme.DoNotRetry) // The other flags refer to the target's own logs and delays.
 		return
@@ -233,8 +233,9 @@ func (t *task) recover(from *route, result tcp.Result) {
 	t.advance()
 }
 
-// blamesRoute reports whether a status says more about the way to the blocks than about the command.
-func blamesRoute(code nvme.Status) bool {
+// isRouteError reports whether a status points to the path or the namespace, and not to the command
+// (NVMe 1.4, 4.6.1).
+func isRouteError(code nvme.Status) bool {
 	switch code {
 	case nvme.InvalidNamespace, nvme.NamespaceNotReady, nvme.CommandInterrupted,
 		nvme.AbortRequested, nvme.AbortedSQDeletion, nvme.KeepAliveExpired:
@@ -244,7 +245,7 @@ func blamesRoute(code nvme.Status) bool {
 	}
 }
 
-// cancel completes the request now. A write on the wire is fenced first.
+// cancel completes the request now. A write that has been sent gets a write fence first.
 func (t *task) cancel(status nvme.Status) {
 	c := t.channel
 	switch {
@@ -252,9 +253,9 @@ func (t *task) cancel(status nvme.Status) {
 		c.unpark(t.request)
 	case c.queueOf(t.route).Abandon(&t.command):
 		t.route = nil
-	case t.piece.end != 0:
+	case t.child.end != 0:
 		t.fenced = true
-		c.volume.fence(t.piece)
+		c.volume.fence(t.child)
 	}
 	t.finish(status)
 }
@@ -262,15 +263,15 @@ func (t *task) cancel(status nvme.Status) {
 func (t *task) finish(status nvme.Status) {
 	r := t.request
 	t.request, r.Holder = nil, nil
-	t.channel.delist(t)
+	t.channel.stopDeadline(t)
 	if t.route == nil {
-		t.recycle()
+		t.release()
 	}
 	r.Done(status)
 }
 
-func (t *task) recycle() {
-	w := t.channel.worker
+func (t *task) release() {
+	g := t.channel.pollGroup
 	t.channel, t.command.Data, t.older, t.newer = nil, nil, nil, nil
-	w.free = append(w.free, t)
+	g.free = append(g.free, t)
 }

@@ -17,34 +17,34 @@ type Volume struct {
 	fabric     *Fabric
 	spec       Spec
 	blockBytes int
-	// predecessorGone is when the controllers of an earlier process must be dead.
+	// predecessorGone is when the target must have ended the controllers of an earlier process.
 	predecessorGone  time.Time
 	predecessorFence time.Duration
 
 	routes atomic.Pointer[[]*route] // oldest first
 	info   atomic.Pointer[bdev.Info]
-	fences fences
-	// lostData is set once a write's memory has vanished after its command was
-	// sent, which ends a connection that other volumes may share.
+	fences writeFences
+	// lostData is set once a write's memory was unmapped after its command was sent. That ends a connection which
+	// other volumes may share, so later writes go through a bounce buffer.
 	lostData atomic.Bool
 
 	counters struct{ retries, timeouts, digestErrors, fencedWrites, unflushedLosses atomic.Uint64 }
 
 	// The fabric's mutex guards the rest.
-	identity    Identity
-	directories []*directory
-	members     []*member
-	updated     news
-	unreported  bool // spec.Changed has yet to hear of a change
-	reporting   bool
-	closed      bool
+	identity         Identity
+	discoveryClients []*discoveryClient
+	volumePaths      []*volumePath
+	updated          notifier
+	unreported       bool // spec.Changed has yet to hear of a change
+	reporting        bool
+	closed           bool
 }
 
-// member ties a volume to one of its paths.
-type member struct {
-	volume    *Volume
-	path      *path
-	dismissed bool
+// volumePath is one volume's state on one of its paths.
+type volumePath struct {
+	volume  *Volume
+	path    *path
+	removed bool
 
 	// For the path's present session:
 	checked   bool
@@ -59,16 +59,17 @@ func (v *Volume) Info() bdev.Info { return *v.info.Load() }
 // Open implements bdev.Device. p must be one of the fabric's pollers.
 func (v *Volume) Open(p *poller.Poller) bdev.Channel {
 	at := slices.Index(v.fabric.config.Pollers, p)
-	c := &channel{volume: v, worker: v.fabric.workers[at]}
+	c := &channel{volume: v, pollGroup: v.fabric.pollGroups[at]}
 	c.timer = p.NewTimer(c.expire)
 	return c
 }
 
-// Close implements bdev.Device: it waits for the volume's fences. Until it has succeeded the id stays in use.
+// Close implements bdev.Device: it waits for the volume's write fences. Until it has succeeded the id stays in
+// use.
 func (v *Volume) Close(ctx context.Context) error {
 	f := v.fabric
 	f.mu.Lock()
-	v.leave()
+	v.detach()
 	f.mu.Unlock()
 	if err := v.fences.wait(ctx); err != nil {
 		return err
@@ -81,21 +82,21 @@ func (v *Volume) Close(ctx context.Context) error {
 	return nil
 }
 
-func (v *Volume) leave() {
+func (v *Volume) detach() {
 	if v.closed {
 		return
 	}
 	v.closed = true
 	v.routes.Store(new([]*route))
-	for _, m := range v.members {
-		m.path.dismiss(m)
+	for _, vp := range v.volumePaths {
+		vp.path.removeVolume(vp)
 	}
-	for _, d := range v.directories {
+	for _, d := range v.discoveryClients {
 		d.volumes = without(d.volumes, v)
 		d.release()
 	}
-	v.members, v.directories = nil, nil
-	v.updated.announce()
+	v.volumePaths, v.discoveryClients = nil, nil
+	v.updated.broadcast()
 }
 
 // Identity returns what to store for Restore.
@@ -106,23 +107,25 @@ func (v *Volume) Identity() Identity {
 	if identity.FenceTime == 0 || time.Now().Before(v.predecessorGone) {
 		identity.FenceTime = max(identity.FenceTime, v.predecessorFence)
 	}
-	for _, m := range v.members {
-		if m.discovered() {
-			identity.Discovered = append(identity.Discovered, m.path.key.endpoint)
+	for _, vp := range v.volumePaths {
+		if vp.discovered() {
+			identity.Discovered = append(identity.Discovered, vp.path.key.endpoint)
 		}
 	}
 	return identity
 }
 
-func (m *member) discovered() bool { return !slices.Contains(m.volume.spec.Paths, m.path.key.endpoint) }
+func (vp *volumePath) discovered() bool {
+	return !slices.Contains(vp.volume.spec.Paths, vp.path.key.endpoint)
+}
 
-func (m *member) usable() bool { return m.route != nil && m.route.state().usable() }
+func (vp *volumePath) usable() bool { return vp.route != nil && vp.route.state().usable() }
 
-// join adds the path at endpoint, unless the volume has it.
-func (v *Volume) join(endpoint Endpoint) {
-	if !slices.ContainsFunc(v.members, func(m *member) bool { return m.path.key.endpoint == endpoint }) {
-		key := linkKey{v.spec.HostNQN, v.identity.SubNQN, endpoint}
-		v.members = append(v.members, v.fabric.acquirePath(key, v.spec.Settings).admit(v))
+// addPath adds the path at endpoint, unless the volume has it.
+func (v *Volume) addPath(endpoint Endpoint) {
+	if !slices.ContainsFunc(v.volumePaths, func(vp *volumePath) bool { return vp.path.key.endpoint == endpoint }) {
+		key := connKey{v.spec.HostNQN, v.identity.SubNQN, endpoint}
+		v.volumePaths = append(v.volumePaths, v.fabric.acquirePath(key, v.spec.Settings).addVolume(v))
 	}
 }
 
@@ -130,44 +133,44 @@ func (v *Volume) join(endpoint Endpoint) {
 // longer listed only when another is ready to take its I/O.
 func (v *Volume) choosePaths() {
 	wanted, complete := slices.Clone(v.spec.Paths), true
-	for _, d := range v.directories {
+	for _, d := range v.discoveryClients {
 		complete = complete && d.complete
-		for _, endpoint := range d.listings[v.identity.SubNQN] {
+		for _, endpoint := range d.endpoints[v.identity.SubNQN] {
 			if len(wanted) < maxPaths && !slices.Contains(wanted, endpoint) {
 				wanted = append(wanted, endpoint)
 			}
 		}
 	}
 	for _, endpoint := range wanted {
-		v.join(endpoint)
+		v.addPath(endpoint)
 	}
-	isWanted := func(m *member) bool { return slices.Contains(wanted, m.path.key.endpoint) }
-	replaced := complete && slices.ContainsFunc(v.members, func(m *member) bool { return isWanted(m) && m.usable() })
-	crowded := len(v.members) > maxPaths
-	v.members = slices.DeleteFunc(v.members, func(m *member) bool {
-		drop := !isWanted(m) && (replaced || crowded && !m.usable())
+	isWanted := func(vp *volumePath) bool { return slices.Contains(wanted, vp.path.key.endpoint) }
+	replaced := complete && slices.ContainsFunc(v.volumePaths, func(vp *volumePath) bool { return isWanted(vp) && vp.usable() })
+	crowded := len(v.volumePaths) > maxPaths
+	v.volumePaths = slices.DeleteFunc(v.volumePaths, func(vp *volumePath) bool {
+		drop := !isWanted(vp) && (replaced || crowded && !vp.usable())
 		if drop {
-			m.withdraw()
-			m.path.dismiss(m)
+			vp.dropRoute()
+			vp.path.removeVolume(vp)
 		}
 		return drop
 	})
 	v.publish()
 }
 
-// withdraw takes the member's route, if it has one, out of use for good.
-func (m *member) withdraw() {
-	if m.route == nil {
+// dropRoute takes the route, if there is one, out of use for good.
+func (vp *volumePath) dropRoute() {
+	if vp.route == nil {
 		return
 	}
-	m.route.ana.Store(uint32(ANAPersistentLoss))
-	if m.route.cache.holdsOwnWrites() {
-		m.volume.counters.unflushedLosses.Add(1)
+	vp.route.ana.Store(uint32(ANAPersistentLoss))
+	if vp.route.cache.hasOwnWrites() {
+		vp.volume.counters.unflushedLosses.Add(1)
 	}
-	m.route, m.namespace = nil, nil
+	vp.route, vp.namespace = nil, nil
 }
 
-// publish shows the members' state to the pollers and the volume's owner.
+// publish shows the state of the volume's paths to the pollers and to the volume's owner.
 func (v *Volume) publish() {
 	id := &v.identity
 	info := bdev.Info{
@@ -175,18 +178,18 @@ func (v *Volume) publish() {
 		WriteCache: id.WriteCache && !v.spec.WriteThrough, WriteZeroes: id.WriteZeroes, Deallocate: id.Deallocate,
 	}
 	var routes []*route
-	for _, m := range v.members {
-		if m.route != nil {
-			routes = append(routes, m.route)
-			info.CriticalWarning |= m.route.session.health.warning
-			info.TemperatureKelvin = max(info.TemperatureKelvin, m.route.session.health.kelvin)
+	for _, vp := range v.volumePaths {
+		if vp.route != nil {
+			routes = append(routes, vp.route)
+			info.CriticalWarning |= vp.route.session.health.warning
+			info.TemperatureKelvin = max(info.TemperatureKelvin, vp.route.session.health.kelvin)
 		}
 	}
 	slices.SortFunc(routes, func(a, b *route) int { return int(a.serial - b.serial) })
 	v.info.Store(&info)
 	v.routes.Store(&routes)
 	v.fabric.wakePollers()
-	v.updated.announce()
+	v.updated.broadcast()
 	if v.unreported = v.spec.Changed != nil; v.unreported && !v.reporting {
 		v.reporting = true
 		go v.report()
@@ -206,18 +209,18 @@ func (v *Volume) report() {
 	}
 }
 
-// learn records what a session says of the volume, apart from what is pinned.
-func (id *Identity) learn(ns *namespace, s *session) {
+// update records what a session says of the volume. It leaves the identifiers and the block size alone.
+func (id *Identity) update(ns *namespace, s *session) {
 	id.NSID, id.Blocks, id.ReadOnly = ns.nsid, ns.blocks, ns.readOnly
 	id.WriteCache = id.WriteCache || s.writeCache
 	id.FenceTime = max(id.FenceTime, s.fenceTime)
 }
 
-// Hold is for a restored volume whose predecessor's writes will not be replayed
-// after all. It holds reads and writes as Restore does for a fenced one.
+// Hold puts a write fence on the whole volume, as Restore does when fenced is set. Call it on a restored volume if
+// the earlier process's unfinished writes will not be replayed after all.
 func (v *Volume) Hold() { v.fenceReplay(everyBlock) }
 
-// fenceReplay holds s until no copy of a write that an earlier process sent can land.
+// fenceReplay puts a write fence on s until no write from an earlier process can land.
 func (v *Volume) fenceReplay(s span) {
 	if left := time.Until(v.predecessorGone); left > 0 {
 		v.fence(s)

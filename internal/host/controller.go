@@ -19,11 +19,11 @@ const (
 
 // Controller is an NVMe controller, as its host sees it.
 type Controller struct {
-	options Options
-	link    link
-	offer   *resources
-	arena   *arena
-	closing sync.Once
+	options   Options
+	transport transport
+	offer     *resources
+	arena     *arena
+	closing   sync.Once
 
 	// Enable sets these.
 	capabilities uint64
@@ -57,9 +57,9 @@ func Open(ctx context.Context, path string, options Options) (*Controller, error
 	return c, nil
 }
 
-func newController(l link, options Options) *Controller {
+func newController(l transport, options Options) *Controller {
 	offer := l.resources()
-	return &Controller{options: options, link: l, offer: offer, arena: newArena(offer.memory), queues: map[uint16]*Queue{}}
+	return &Controller{options: options, transport: l, offer: offer, arena: newArena(offer.memory), queues: map[uint16]*Queue{}}
 }
 
 // Enable brings the controller up, from any state. Queues made earlier are gone.
@@ -159,7 +159,7 @@ func (c *Controller) Disable(ctx context.Context) error {
 }
 
 // ResetFunction resets the whole PCIe function, as a reboot does. Call Enable next.
-func (c *Controller) ResetFunction(ctx context.Context) error { return c.link.reset(ctx) }
+func (c *Controller) ResetFunction(ctx context.Context) error { return c.transport.reset(ctx) }
 
 // Shutdown tells the controller to prepare for loss of power, and waits until it has.
 func (c *Controller) Shutdown(ctx context.Context) error {
@@ -183,18 +183,18 @@ func (c *Controller) Close(ctx context.Context) error {
 func (c *Controller) Abandon() {
 	c.closing.Do(func() {
 		c.admin = nil
-		c.link.close()
+		c.transport.close()
 	})
 }
 
 // ReadRegister reads 4 or 8 bytes of BAR0.
 func (c *Controller) ReadRegister(ctx context.Context, offset uint32, size int) (uint64, error) {
-	return c.link.read(ctx, offset, size)
+	return c.transport.read(ctx, offset, size)
 }
 
 // WriteRegister writes 4 or 8 bytes of BAR0, and waits until the device has them.
 func (c *Controller) WriteRegister(ctx context.Context, offset uint32, size int, value uint64) error {
-	return c.link.write(ctx, offset, size, value)
+	return c.transport.write(ctx, offset, size, value)
 }
 
 // Identity is the controller's Identify data, as Enable read it.
@@ -218,7 +218,7 @@ func (c *Controller) MaxTransferBytes() int {
 
 // VFIO returns the vfio-user connection, or nil for a window.
 func (c *Controller) VFIO() *vfio.Conn {
-	if l, ok := c.link.(*vfioLink); ok {
+	if l, ok := c.transport.(*vfioTransport); ok {
 		return l.conn
 	}
 	return nil

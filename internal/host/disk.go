@@ -50,7 +50,7 @@ func (d *Disk) Do(ctx context.Context, command nvme.Command, data []byte) (nvme.
 
 // ReadAt fills data from offset.
 func (d *Disk) ReadAt(ctx context.Context, data []byte, offset int64) error {
-	return d.each("read", offset, int64(len(data)), d.controller.MaxTransferBytes(), func(p piece) error {
+	return d.each("read", offset, int64(len(data)), d.controller.MaxTransferBytes(), func(p chunk) error {
 		into := data[p.at:][:p.length]
 		if p.blocks > 0 {
 			return d.run(ctx, d.Command(nvme.OpRead, p.lba, p.blocks), into)
@@ -73,7 +73,7 @@ func (d *Disk) WriteThrough(ctx context.Context, data []byte, offset int64) erro
 }
 
 func (d *Disk) write(ctx context.Context, data []byte, offset int64, flags uint32) error {
-	return d.each("write", offset, int64(len(data)), d.controller.MaxTransferBytes(), func(p piece) error {
+	return d.each("write", offset, int64(len(data)), d.controller.MaxTransferBytes(), func(p chunk) error {
 		from := data[p.at:][:p.length]
 		if p.blocks == 0 {
 			return d.patch(ctx, p, from, flags)
@@ -95,7 +95,7 @@ func (d *Disk) Flush(ctx context.Context) error {
 // WriteZeroes makes a range read as zeroes.
 func (d *Disk) WriteZeroes(ctx context.Context, offset, length int64) error {
 	const mostBytes = 4 << 20 // A controller that encrypts must write them all, and should not look stuck.
-	return d.each("zero", offset, length, mostBytes, func(p piece) error {
+	return d.each("zero", offset, length, mostBytes, func(p chunk) error {
 		if p.blocks == 0 {
 			return d.patch(ctx, p, make([]byte, p.length), 0)
 		}
@@ -105,7 +105,7 @@ func (d *Disk) WriteZeroes(ctx context.Context, offset, length int64) error {
 
 // Deallocate tells the controller that the whole blocks within a range are not needed.
 func (d *Disk) Deallocate(ctx context.Context, offset, length int64) error {
-	return d.each("deallocate", offset, length, math.MaxInt32, func(p piece) error {
+	return d.each("deallocate", offset, length, math.MaxInt32, func(p chunk) error {
 		if p.blocks == 0 {
 			return nil
 		}
@@ -125,7 +125,7 @@ func (d *Disk) modify(ctx context.Context, command nvme.Command, data []byte) er
 	return d.run(ctx, command, data)
 }
 
-func (d *Disk) patch(ctx context.Context, p piece, data []byte, flags uint32) error {
+func (d *Disk) patch(ctx context.Context, p chunk, data []byte, flags uint32) error {
 	d.writing.Lock()
 	defer d.writing.Unlock()
 	block := make([]byte, d.BlockBytes)
@@ -138,21 +138,22 @@ func (d *Disk) patch(ctx context.Context, p piece, data []byte, flags uint32) er
 	return d.run(ctx, command, block)
 }
 
-// piece is some whole blocks of a range or, if blocks is 0, a part of one that starts skip bytes in.
-type piece struct {
+// chunk is some whole blocks of a range. If blocks is 0, it is a part of one block, from skip bytes in.
+type chunk struct {
 	at, length   int64 // within the range
 	lba          uint64
 	blocks, skip int
 }
 
-// each calls do for the pieces of a range, in order. The controller judges where the namespace ends, for it may have grown.
-func (d *Disk) each(verb string, offset, length int64, mostBytes int, do func(piece) error) error {
+// each calls do for the chunks of a range, in order. It leaves the range check to the controller, since the
+// namespace may have grown.
+func (d *Disk) each(verb string, offset, length int64, mostBytes int, do func(chunk) error) error {
 	if offset < 0 || length < 0 || offset > math.MaxInt64-length {
 		return fmt.Errorf("cannot %s %d bytes at %d", verb, length, offset)
 	}
 	blockBytes := int64(d.BlockBytes)
 	for at := int64(0); at < length; {
-		p := piece{at: at, lba: uint64((offset + at) / blockBytes), skip: int((offset + at) % blockBytes)}
+		p := chunk{at: at, lba: uint64((offset + at) / blockBytes), skip: int((offset + at) % blockBytes)}
 		p.length = min(length-at, blockBytes-int64(p.skip))
 		if p.length == blockBytes {
 			p.blocks = int(min(length-at, int64(mostBytes)) / blockBytes)

@@ -28,13 +28,13 @@ func TestDiskTakesAnyRangeOfBytes(t *testing.T) {
 	random, want := rand.New(source), make([]byte, size)
 	for i := range 60 {
 		offset := random.IntN(size)
-		piece := want[offset:][:random.IntN(size-offset)>>random.IntN(12)]
+		chunk := want[offset:][:random.IntN(size-offset)>>random.IntN(12)]
 		if i%3 == 0 {
-			clear(piece)
-			hosttest.Must(t, disk.WriteZeroes(t.Context(), int64(offset), int64(len(piece))))
+			clear(chunk)
+			hosttest.Must(t, disk.WriteZeroes(t.Context(), int64(offset), int64(len(chunk))))
 		} else {
-			_, _ = source.Read(piece)
-			hosttest.Must(t, disk.WriteAt(t.Context(), piece, int64(offset)))
+			_, _ = source.Read(chunk)
+			hosttest.Must(t, disk.WriteAt(t.Context(), chunk, int64(offset)))
 		}
 	}
 	hosttest.Must(t, disk.Deallocate(t.Context(), 1, 3*4096))

@@ -25,10 +25,10 @@ type Options struct {
 	Disabled bool
 }
 
-// Doorbells is the way in which the driver tells the controller of new entries.
+// Doorbells says how the driver tells the controller of new entries.
 type Doorbells int
 
-// The ways.
+// The doorbell modes.
 const (
 	// DoorbellsAuto does as a VM does. It maps the doorbell page if that is
 	// offered, and otherwise sends messages, which shadow doorbells make rare.
@@ -43,7 +43,7 @@ var doorbellNames = []string{"auto", "trapped", "mapped"}
 
 func (d Doorbells) String() string { return doorbellNames[d] }
 
-// MarshalText returns the way's name.
+// MarshalText returns the mode's name.
 func (d Doorbells) MarshalText() ([]byte, error) { return []byte(d.String()), nil }
 
 // UnmarshalText accepts the names that String returns.

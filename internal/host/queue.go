@@ -14,7 +14,7 @@ const (
 	prpListEntries = 64
 	// maxTransferBytes fits that list at any offset in the first page.
 	maxTransferBytes = prpListEntries * nvme.PageBytes
-	// maxDepth leaves a command identifier four bits with which to tell a slot's users apart.
+	// maxDepth leaves four bits of a command identifier for its generation.
 	maxDepth = 1 << 12
 )
 

@@ -12,22 +12,24 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// fakeLink has memory and no device. A test plays the device by hand.
-type fakeLink struct {
-	link
+// fakeTransport has memory and no device. A test plays the device by hand.
+type fakeTransport struct {
+	transport
 	offer    resources
 	status   uint32
 	notified int
 	onAwait  func()
 }
 
-func (l *fakeLink) resources() *resources               { return &l.offer }
-func (l *fakeLink) notify(_, _ uint32)                  { l.notified++ }
-func (l *fakeLink) route(context.Context, uint16) error { return nil }
+func (l *fakeTransport) resources() *resources               { return &l.offer }
+func (l *fakeTransport) notify(_, _ uint32)                  { l.notified++ }
+func (l *fakeTransport) route(context.Context, uint16) error { return nil }
 
-func (l *fakeLink) read(context.Context, uint32, int) (uint64, error) { return uint64(l.status), nil }
+func (l *fakeTransport) read(context.Context, uint32, int) (uint64, error) {
+	return uint64(l.status), nil
+}
 
-func (l *fakeLink) await(uint16, time.Duration) bool {
+func (l *fakeTransport) await(uint16, time.Duration) bool {
 	if l.onAwait != nil {
 		l.onAwait()
 	}
@@ -37,17 +39,17 @@ func (l *fakeLink) await(uint16, time.Duration) bool {
 
 type fakeDevice struct {
 	*Queue
-	link   *fakeLink
-	posted int
+	transport *fakeTransport
+	posted    int
 }
 
 func newFakeDevice(t *testing.T, depth int, timeout time.Duration) *fakeDevice {
-	l := &fakeLink{offer: resources{memory: Buffer{Address: 1 << 32, Bytes: make([]byte, 1<<20)}, vectors: 2}}
+	l := &fakeTransport{offer: resources{memory: Buffer{Address: 1 << 32, Bytes: make([]byte, 1<<20)}, vectors: 2}}
 	q, err := newController(l, Options{Timeout: timeout}).allocQueue(t.Context(), 1, depth)
 	if err != nil {
 		t.Fatal(err)
 	}
-	return &fakeDevice{Queue: q, link: l}
+	return &fakeDevice{Queue: q, transport: l}
 }
 
 func (d *fakeDevice) post(c nvme.Completion) {
@@ -92,9 +94,9 @@ func TestBadCompletionsAreCaught(t *testing.T) {
 func TestWaitSaysWhatWentWrong(t *testing.T) {
 	silent := newFakeDevice(t, 1, 10*time.Millisecond)
 	mute := newFakeDevice(t, 1, 10*time.Millisecond)
-	mute.link.onAwait = func() { mute.CQ.entries[0].StatusPhase = 1 }
+	mute.transport.onAwait = func() { mute.CQ.entries[0].StatusPhase = 1 }
 	failed := newFakeDevice(t, 1, time.Minute)
-	failed.link.status = nvme.CSTSFatal
+	failed.transport.status = nvme.CSTSFatal
 	for d, want := range map[*fakeDevice]error{silent: ErrTimeout, mute: ErrLostInterrupt, failed: ErrFatal} {
 		if err := d.Wait(t.Context()); !errors.Is(err, want) {
 			t.Errorf("got %v, want %v", err, want)
@@ -116,8 +118,8 @@ func TestABatchCostsTwoDoorbellsAndNoAllocation(t *testing.T) {
 			t.Fatal(err)
 		}
 	})
-	if allocations != 0 || d.link.notified != 2*runs || completed != depth*runs {
-		t.Errorf("%v allocations, %d doorbells and %d completions in %d batches", allocations, d.link.notified, completed, runs)
+	if allocations != 0 || d.transport.notified != 2*runs || completed != depth*runs {
+		t.Errorf("%v allocations, %d doorbells and %d completions in %d batches", allocations, d.transport.notified, completed, runs)
 	}
 }
 
@@ -126,8 +128,8 @@ func TestTheDeviceIsNotifiedOnlyPastItsEventIndex(t *testing.T) {
 		event, old, now uint32
 		want            int
 	}{{3, 3, 4, 1}, {3, 1, 7, 1}, {3, 4, 7, 0}, {3, 1, 3, 0}, {6, 6, 1, 1}, {0, 6, 1, 1}, {3, 6, 1, 0}} {
-		l := &fakeLink{}
-		d := doorbell{link: l, value: c.old, cell: new(uint32), event: &c.event}
+		l := &fakeTransport{}
+		d := doorbell{transport: l, value: c.old, cell: new(uint32), event: &c.event}
 		if d.ring(c.now); l.notified != c.want || *d.cell != c.now {
 			t.Errorf("%+v: notified %d times, and stored %d", c, l.notified, *d.cell)
 		}

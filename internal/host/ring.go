@@ -9,15 +9,15 @@ import (
 
 // doorbell is one queue's tail or head doorbell.
 type doorbell struct {
-	link  link
-	index uint32
-	value uint32
-	cell  *uint32 // its place in a mapped page or the shadow buffer
-	event *uint32 // the value past which the device wants to be notified
+	transport transport
+	index     uint32
+	value     uint32
+	cell      *uint32 // its place in a mapped page or the shadow buffer
+	event     *uint32 // the value past which the device wants to be notified
 }
 
 func (c *Controller) newDoorbell(index uint32) doorbell {
-	d := doorbell{link: c.link, index: index}
+	d := doorbell{transport: c.transport, index: index}
 	cells, events := c.offer.doorbells, c.offer.eventIndexes
 	// Like Linux, keep the admin queue out of the shadow buffer.
 	if c.shadowed && index >= 2 {
@@ -46,7 +46,7 @@ func (d *doorbell) ring(value uint32) {
 			return
 		}
 	}
-	d.link.notify(d.index, value)
+	d.transport.notify(d.index, value)
 }
 
 // force writes any value, and notifies the device if it can be notified.
@@ -55,7 +55,7 @@ func (d *doorbell) force(value uint32) {
 		atomic.StoreUint32(d.cell, value)
 	}
 	if d.cell == nil || d.event != nil {
-		d.link.notify(d.index, value)
+		d.transport.notify(d.index, value)
 	}
 }
 

@@ -11,8 +11,8 @@ import (
 
 var errDisabled = errors.New("the controller is disabled")
 
-// sharedQueue lets many goroutines use one queue. It has none of its own:
-// those that wait take turns to collect everyone's completions.
+// sharedQueue lets many goroutines use one queue. It has no goroutine of its own: those that wait take turns to
+// collect everyone's completions.
 type sharedQueue struct {
 	queue   *Queue
 	room    chan struct{} // holds a token for each outstanding command

@@ -12,7 +12,7 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// Ways in which a controller can fail its host.
+// Errors of a controller that misbehaves.
 var (
 	ErrFatal         = errors.New("the controller reports a fatal error")
 	ErrTimeout       = errors.New("the controller did not answer in time")
@@ -21,7 +21,7 @@ var (
 )
 
 const (
-	waitSlice      = 50 * time.Millisecond  // between looks at the context and the link
+	waitSlice      = 50 * time.Millisecond  // between checks of the context and the transport
 	statusInterval = 250 * time.Millisecond // between looks at CSTS
 	pollSpin       = 200 * time.Microsecond
 	longestNap     = 2 * time.Millisecond
@@ -37,7 +37,7 @@ func (r *CompletionRing) RouteInterrupt(ctx context.Context) error {
 		return fmt.Errorf("the device has no interrupt vector for queue %d", r.ID)
 	}
 	r.interrupts = true
-	return c.link.route(ctx, r.ID)
+	return c.transport.route(ctx, r.ID)
 }
 
 // Wait returns when there is an entry to pop. With interrupts it looks only
@@ -79,7 +79,7 @@ func (r *CompletionRing) giveUp() error {
 // pause waits a little, and reports whether the ring is worth a look.
 func (r *CompletionRing) pause(waited time.Duration) bool {
 	if r.interrupts {
-		return r.controller.link.await(r.ID, waitSlice)
+		return r.controller.transport.await(r.ID, waitSlice)
 	}
 	nap(waited)
 	return true

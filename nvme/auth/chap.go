@@ -11,16 +11,16 @@ import (
 	"syscall"
 )
 
-// SecurityProtocol is the SECP of both commands. Their SPSP0 and SPSP1 are 1.
+// SecurityProtocol is the SECP field of Authentication Send and Receive. Their SPSP0 and SPSP1 are 1
+// (NVMe 2.1, 8.3.4.5.10).
 const SecurityProtocol = 0xe9
 
 // ErrFailed is wrapped by errors that mean one side refused the other, as
 // opposed to errors from the transport.
 var ErrFailed = errors.New("DH-HMAC-CHAP failed")
 
-// Authenticate runs one exchange on a queue whose Connect asked for it. send
-// carries a message in an Authentication Send; receive fills a zeroed buffer
-// from an Authentication Receive.
+// Authenticate runs one DH-HMAC-CHAP exchange on a queue whose Connect asked for it. send carries a message in an
+// Authentication Send; receive fills a zeroed buffer from an Authentication Receive.
 func Authenticate(cfg CHAP, hostNQN, subNQN string, send, receive func([]byte) error) error {
 	if err := cfg.Validate(); err != nil {
 		return fmt.Errorf("%w: %w", ErrFailed, err)
@@ -35,14 +35,14 @@ func Authenticate(cfg CHAP, hostNQN, subNQN string, send, receive func([]byte) e
 
 // lastSequence starts at a random number, so that a restart repeats none.
 var lastSequence = func() *atomic.Uint32 {
-	var seed [4]byte
-	rand.Read(seed[:])
+	var hmacSuffix [4]byte
+	rand.Read(hmacSuffix[:])
 	last := new(atomic.Uint32)
-	last.Store(le.Uint32(seed[:]))
+	last.Store(le.Uint32(hmacSuffix[:]))
 	return last
 }()
 
-// nextSequence skips zero, which is reserved even in a one-way exchange.
+// nextSequence skips zero, which is reserved even in a one-way exchange (NVMe 2.1, 8.3.4.5.4).
 func nextSequence() uint32 {
 	for {
 		if n := lastSequence.Add(1); n != 0 {
@@ -83,11 +83,11 @@ func (x *exchange) run() error {
 	if err := x.send(replyMessage(x.transaction, response, own, x.TwoWay(), public)); err != nil {
 		return fmt.Errorf("answer the DH-HMAC-CHAP challenge: %w", err)
 	}
-	verdict, err := x.expect(success1Kind)
+	success1, err := x.expect(success1Kind)
 	if err != nil || !x.TwoWay() {
 		return err
 	}
-	return x.checkController(own, parseSuccess1(verdict))
+	return x.checkController(own, parseSuccess1(success1))
 }
 
 func (x *exchange) receiveChallenge() (challenge, error) {
@@ -114,7 +114,7 @@ func (x *exchange) agreeOnKey(c challenge) ([]byte, error) {
 	if c.group == NullGroup {
 		return nil, nil
 	}
-	private := fields[c.group].GenerateKey()
+	private := dhGroups[c.group].GenerateKey()
 	shared, err := private.Shared(c.public)
 	if err != nil {
 		return nil, x.refuse(incorrectPayload, "in the target's challenge, %v", err)
@@ -125,7 +125,7 @@ func (x *exchange) agreeOnKey(c challenge) ([]byte, error) {
 	return private.Public(), nil
 }
 
-// respond computes what the owner of a secret must answer to a challenge.
+// respond computes what the owner of a secret must answer to a challenge (NVMe 2.1, 8.3.4.5.4 and 8.3.4.5.5).
 func (x *exchange) respond(secret *Secret, n nonce, role, ownerNQN, peerNQN string) []byte {
 	value := n.value
 	if x.sessionKey != nil {
@@ -133,7 +133,7 @@ func (x *exchange) respond(secret *Secret, n nonce, role, ownerNQN, peerNQN stri
 	}
 	numbers := le.AppendUint16(le.AppendUint32(nil, n.sequence), x.transaction)
 	noConcatenation := []byte{0}
-	return x.hash.MAC(secret.Key(ownerNQN), value, numbers, noConcatenation, []byte(role+ownerNQN+"\x00"+peerNQN))
+	return x.hash.MAC(secret.hmacKey(ownerNQN), value, numbers, noConcatenation, []byte(role+ownerNQN+"\x00"+peerNQN))
 }
 
 func (x *exchange) checkController(own nonce, response []byte) error {
@@ -158,7 +158,7 @@ func (x *exchange) expect(want kind) ([]byte, error) {
 		case errors.Is(err, io.EOF), errors.Is(err, syscall.ECONNRESET): // Linux may hang up before its refusal is sent.
 			return nil, fmt.Errorf("%w: the target hung up on our answer (%w); %s", ErrFailed, err, x.secretAdvice())
 		}
-		return nil, fmt.Errorf("no verdict on DH-HMAC-CHAP (%s): %w", x.secretAdvice(), err)
+		return nil, fmt.Errorf("no result of DH-HMAC-CHAP (%s): %w", x.secretAdvice(), err)
 	}
 	switch got := kindOf(m); {
 	case got == failure1Kind && want == success1Kind && reason(m[7]) == authenticationFailed:

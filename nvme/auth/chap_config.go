@@ -9,7 +9,7 @@ import (
 	"github.com/npid-project/npid/internal/ffdhe"
 )
 
-// Group is a Diffie-Hellman group, numbered as on the wire.
+// Group is a Diffie-Hellman group, numbered as on the wire (NVMe 2.1, 8.3.4.5.2).
 type Group uint8
 
 // The groups. With NullGroup there is no Diffie-Hellman exchange.
@@ -25,7 +25,7 @@ const (
 var (
 	allHashes = []Hash{SHA256, SHA384, SHA512}
 	allGroups = []Group{NullGroup, FFDHE2048, FFDHE3072, FFDHE4096, FFDHE6144, FFDHE8192}
-	fields    = map[Group]*ffdhe.Group{
+	dhGroups  = map[Group]*ffdhe.Group{
 		FFDHE2048: ffdhe.Group2048, FFDHE3072: ffdhe.Group3072, FFDHE4096: ffdhe.Group4096,
 		FFDHE6144: ffdhe.Group6144, FFDHE8192: ffdhe.Group8192,
 	}
@@ -35,7 +35,7 @@ func (g Group) String() string {
 	if g == NullGroup {
 		return "null"
 	}
-	if field := fields[g]; field != nil {
+	if field := dhGroups[g]; field != nil {
 		return fmt.Sprintf("ffdhe%d", 8*field.Size())
 	}
 	return fmt.Sprintf("group %d", uint8(g))
@@ -54,7 +54,7 @@ func (g *Group) UnmarshalText(text []byte) error {
 	return fmt.Errorf("unknown DH group %q: use none or one of %v", text, allGroups[1:])
 }
 
-// CHAP holds the secrets and choices for one target.
+// CHAP is the DH-HMAC-CHAP settings for one target.
 type CHAP struct {
 	// HostSecret proves the host to the target.
 	HostSecret *Secret
@@ -65,8 +65,8 @@ type CHAP struct {
 	Groups []Group
 }
 
-// TwoWay reports whether the target must prove itself. If so, the caller must
-// refuse a target that does not ask for authentication at all.
+// TwoWay reports whether authentication is bidirectional. If it is, the caller must refuse a target that does not
+// ask for authentication at all.
 func (c CHAP) TwoWay() bool { return c.ControllerSecret != nil }
 
 // Validate reports settings that cannot work.

@@ -5,7 +5,7 @@ import (
 	"fmt"
 )
 
-// kind is a message's first two bytes, AUTH_TYPE and AUTH_ID, read big-endian.
+// kind is a message's first two bytes, AUTH_TYPE and AUTH_ID, read big-endian (NVMe 2.1, 8.3.4.4 and 8.3.4.5).
 type kind uint16
 
 const (
@@ -29,7 +29,7 @@ const (
 
 var le = binary.LittleEndian
 
-// reason is the explanation in a failure message.
+// reason is the explanation in a failure message (NVMe 2.1, 8.3.4.4.2).
 type reason uint8
 
 const (
@@ -72,6 +72,7 @@ func newMessage(k kind, transaction uint16, size int) []byte {
 func kindOf(m []byte) kind          { return kind(binary.BigEndian.Uint16(m)) }
 func transactionOf(m []byte) uint16 { return le.Uint16(m[4:]) }
 
+// negotiateMessage builds AUTH_Negotiate with one protocol descriptor (NVMe 2.1, 8.3.4.4.1 and 8.3.4.5.2).
 func negotiateMessage(transaction uint16, hashes []Hash, groups []Group) []byte {
 	const descriptorBytes, hashesAt, groupsAt = 64, 4, 34
 	m := newMessage(negotiateKind, transaction, 8+descriptorBytes)
@@ -106,7 +107,7 @@ type challenge struct {
 	public []byte
 }
 
-// parseChallenge takes a whole receive buffer.
+// parseChallenge takes a whole receive buffer (NVMe 2.1, 8.3.4.5.3).
 func parseChallenge(m []byte) (c challenge, ok bool) {
 	valueEnd := headerBytes + int(m[6])
 	end := valueEnd + int(le.Uint16(m[10:]))
@@ -121,7 +122,7 @@ func parseChallenge(m []byte) (c challenge, ok bool) {
 	}, true
 }
 
-// replyMessage always has room for a challenge; twoWay marks it as valid.
+// replyMessage always has room for a challenge; twoWay marks it as valid (NVMe 2.1, 8.3.4.5.4).
 func replyMessage(transaction uint16, response []byte, own nonce, twoWay bool, public []byte) []byte {
 	m := newMessage(replyKind, transaction, headerBytes)
 	m[6] = byte(len(response))
@@ -133,7 +134,7 @@ func replyMessage(transaction uint16, response []byte, own nonce, twoWay bool, p
 	return append(append(append(m, response...), own.value...), public...)
 }
 
-// parseSuccess1 returns the controller's response, or nil if there is none.
+// parseSuccess1 returns the controller's response, or nil if there is none (NVMe 2.1, 8.3.4.5.5).
 func parseSuccess1(m []byte) []byte {
 	if m[8]&1 == 0 {
 		return nil

@@ -81,7 +81,7 @@ func (t *target) makeChallenge(negotiate []byte) {
 	rand.Read(value)
 	var public []byte
 	if t.group != NullGroup {
-		t.private = fields[t.group].GenerateKey()
+		t.private = dhGroups[t.group].GenerateKey()
 		public = t.private.Public()
 	}
 	t.challenge = slices.Concat([]byte{1, 1, 0, 0, negotiate[4], negotiate[5], byte(len(value)), 0,
@@ -108,14 +108,14 @@ func (t *target) judge(reply []byte) (err error) {
 		}
 		return t.hash.MAC(key, value, sequence, id, []byte("\x00"+text))
 	}
-	want := answer(t.host.Key(hostNQN), t.challenge[16:16+size], t.challenge[12:16], "HostHost"+hostNQN+"\x00"+subNQN)
+	want := answer(t.host.hmacKey(hostNQN), t.challenge[16:16+size], t.challenge[12:16], "HostHost"+hostNQN+"\x00"+subNQN)
 	if !bytes.Equal(reply[16:16+size], want) {
 		t.next = []byte{0, 0xf1, 0, 0, id[0], id[1], 1, 1}
 		return nil
 	}
 	t.next = []byte{1, 3, 0, 0, id[0], id[1], byte(size), 0, reply[8], 15: 0}
 	if t.accepted = reply[8] == 0; !t.accepted {
-		t.next = append(t.next, answer(t.controller.Key(subNQN), reply[16+size:16+2*size], reply[12:16], "Controller"+subNQN+"\x00"+hostNQN)...)
+		t.next = append(t.next, answer(t.controller.hmacKey(subNQN), reply[16+size:16+2*size], reply[12:16], "Controller"+subNQN+"\x00"+hostNQN)...)
 	}
 	return nil
 }
@@ -259,7 +259,7 @@ func FuzzTargetMessages(f *testing.F) {
 		}
 		f.Add(target.challenge, target.next)
 	}
-	f.Fuzz(func(t *testing.T, challenge, verdict []byte) {
+	f.Fuzz(func(t *testing.T, challenge, success1 []byte) {
 		var sent []byte
 		err := Authenticate(twoWay, hostNQN, subNQN, func(m []byte) error {
 			sent = m
@@ -267,7 +267,7 @@ func FuzzTargetMessages(f *testing.F) {
 		}, func(buf []byte) error {
 			copy(buf, challenge)
 			copy(buf[4:6], sent[4:6])
-			challenge = verdict
+			challenge = success1
 			return nil
 		})
 		if !errors.Is(err, ErrFailed) {

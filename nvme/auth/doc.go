@@ -1,12 +1,13 @@
-// Package auth holds the keys of NVMe over Fabrics, and the host's side of DH-HMAC-CHAP.
+// Package auth authenticates a host to an NVMe over Fabrics target, and the target to the host.
 //
-// It reads DH-HMAC-CHAP secrets (DHHC-1) and TLS pre-shared keys (NVMeTLSkey-1)
-// in their text forms, and derives from them what goes on the wire. Keys are
-// immutable and safe for concurrent use. They print as "[redacted]", and no
-// error from this package quotes any part of its input.
+// There are two methods, which can be used together. [CHAP] sets up in-band authentication with DH-HMAC-CHAP
+// (NVMe 2.1, 8.3.4.5), from a [Secret] (DHHC-1). [TLS] derives the pre-shared key for a TLS handshake
+// (NVMe/TCP 1.0, 3.6.1.3), from a [TLSKey] (NVMeTLSkey-1). Secrets and keys are read from the text that nvme-cli
+// writes. They are immutable and safe for concurrent use. They print as "[redacted]", and no error from parsing
+// one quotes any part of it.
 //
-// [Authenticate] knows nothing of the transport: its caller carries these
-// messages in Authentication Send and Receive commands.
+// [Authenticate] runs DH-HMAC-CHAP. It knows nothing of the transport: its caller carries these messages in
+// Authentication Send and Receive commands.
 //
 //	host                    controller
 //	Negotiate        ──►

@@ -9,7 +9,8 @@ import (
 	"strings"
 )
 
-// Hash is a hash function, numbered as in key strings and on the wire.
+// Hash is a hash function of DH-HMAC-CHAP or TLS, numbered as in key strings and on the wire
+// (NVMe 2.1, 8.3.4.5.2).
 type Hash uint8
 
 // The hash functions. In a key string, zero means that the key is used as it is.

@@ -182,7 +182,7 @@ func TestSecretTransform(t *testing.T) {
 		"DHHC-1:01:" + body32:       "f74591f9f693bb9e88ae6ef0061aaa169806b534bdc0fab82b388e378b242e0a",
 		"DHHC-1:02:" + body48:       "39b486929acaa67733f10af48b562e3066ad3242e2ff0ef7e6568bc4cde3f125d2585ad3fd185d20f5d70803b9d17f90",
 	} {
-		if got := hex.EncodeToString(must(ParseSecret(text)).Key(host)); got != want {
+		if got := hex.EncodeToString(must(ParseSecret(text)).hmacKey(host)); got != want {
 			t.Errorf("%.9s: got %s", text, got)
 		}
 	}
@@ -201,7 +201,7 @@ func FuzzParse(f *testing.F) {
 		if secret, err := ParseSecret(text); err == nil {
 			raw := binary.LittleEndian.AppendUint32(secret.bytes(), crc32.ChecksumIEEE(secret.bytes()))
 			again := must(ParseSecret(fmt.Sprintf("DHHC-1:%02d:%s:", secret.transform, base64.StdEncoding.EncodeToString(raw))))
-			if !bytes.Equal(again.Key(host), secret.Key(host)) {
+			if !bytes.Equal(again.hmacKey(host), secret.hmacKey(host)) {
 				t.Error("the secret changed in a round trip")
 			}
 		}

@@ -10,16 +10,16 @@ import (
 	"strings"
 )
 
-// TLSKey is a configured TLS pre-shared key. Its length picks the cipher suite:
-// 32 bytes for TLS_AES_128_GCM_SHA256 and 48 for TLS_AES_256_GCM_SHA384.
+// TLSKey is a configured TLS pre-shared key. Its length picks the cipher suite: 32 bytes for
+// TLS_AES_128_GCM_SHA256 and 48 for TLS_AES_256_GCM_SHA384 (NVMe/TCP 1.0, 3.6.1.2).
 type TLSKey struct {
 	material
 	suite     Hash
 	transform Hash
-	derived   bool // known to be, from its prefix
+	derived   bool // its prefix shows that it is already derived
 }
 
-// ParseTLSKey reads a key of the form "NVMeTLSkey-1:01:<base64>:".
+// ParseTLSKey reads a key of the form "NVMeTLSkey-1:01:<base64>:" (NVMe/TCP 1.0, 3.6.1.5).
 func ParseTLSKey(text string) (*TLSKey, error) {
 	line, err := Line(text)
 	if err != nil {
@@ -29,7 +29,7 @@ func ParseTLSKey(text string) (*TLSKey, error) {
 	if derived {
 		line = tlsPrefix + rest
 	}
-	key, transform, err := parse(line, tlsPrefix, "nvme gen-tls-key", 32, 48)
+	key, transform, err := parseKey(line, tlsPrefix, "nvme gen-tls-key", 32, 48)
 	if err != nil {
 		return nil, err
 	}
@@ -40,14 +40,14 @@ func ParseTLSKey(text string) (*TLSKey, error) {
 	if transform != noTransform && transform != suite {
 		return nil, fmt.Errorf("the second field of a %d-byte TLS key must be 00 or %02d", len(key), uint8(suite))
 	}
-	return &TLSKey{hold(key), suite, transform, derived}, nil
+	return &TLSKey{newMaterial(key), suite, transform, derived}, nil
 }
 
 // ReadTLSKey reads a key from a file.
 func ReadTLSKey(path string) (*TLSKey, error) { return readFile(path, ParseTLSKey) }
 
-// Labels is a way to encode HKDF labels. Peers that differ in it derive
-// different keys from the same configured key.
+// Labels is an encoding of HKDF labels. Peers that use different ones derive different keys from the same
+// configured key.
 type Labels uint8
 
 const (
@@ -132,7 +132,7 @@ type PSK struct {
 // Key returns a copy of the key.
 func (p *PSK) Key() []byte { return p.bytes() }
 
-// PSK derives the key and identity for one host and subsystem.
+// PSK derives the key and identity for one host and subsystem (NVMe/TCP 1.0, 3.6.1.3).
 func (t TLS) PSK(hostNQN, subNQN string) (*PSK, error) {
 	if err := t.Validate(); err != nil {
 		return nil, err
@@ -148,7 +148,7 @@ func (t TLS) PSK(hostNQN, subNQN string) (*PSK, error) {
 	identity := fmt.Sprintf("NVMe%dR%02d %s %s", t.IdentityVersion, uint8(suite), hostNQN, subNQN)
 	context := identity
 	if t.IdentityVersion == 1 {
-		digest := base64.StdEncoding.EncodeToString(suite.MAC(retained, []byte(hostNQN+" "+subNQN+" "+seed)))
+		digest := base64.StdEncoding.EncodeToString(suite.MAC(retained, []byte(hostNQN+" "+subNQN+" "+hmacSuffix)))
 		identity += " " + digest
 		context = fmt.Sprintf("%02d %s", uint8(suite), digest)
 	}
@@ -156,10 +156,10 @@ func (t TLS) PSK(hostNQN, subNQN string) (*PSK, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &PSK{hold(key), identity, suite}, nil
+	return &PSK{newMaterial(key), identity, suite}, nil
 }
 
-// retained binds the configured key to one host, unless the key asks for no transform.
+// retained binds the configured key to one host, unless the key asks for no transform (NVMe/TCP 1.0, 3.6.1.3).
 func (t TLS) retained(hostNQN string) ([]byte, error) {
 	if t.Key.transform == noTransform {
 		return t.Key.bytes(), nil

@@ -21,8 +21,8 @@ func (f Framing) Layout(t Type, dataBytes int) Frame {
 	return frame
 }
 
-// PutCommand starts, in wire, a command capsule with dataBytes of in-capsule data.
-// Like the other Put methods it writes only wire[:DataOffset] of the frame that it returns.
+// PutCommand starts, in wire, a command capsule with dataBytes of in-capsule data (NVMe/TCP 1.0, 3.6.2.6). Like
+// the other Put methods it writes only wire[:DataOffset] of the frame that it returns.
 func (f Framing) PutCommand(wire []byte, command *nvme.Command, dataBytes int) Frame {
 	frame := f.Layout(TypeCommand, dataBytes)
 	*(*[nvme.CommandBytes]byte)(wire[CommonBytes:]) = *command.Bytes()
@@ -30,7 +30,7 @@ func (f Framing) PutCommand(wire []byte, command *nvme.Command, dataBytes int) F
 	return frame
 }
 
-// PutResponse writes a response capsule.
+// PutResponse writes a response capsule (NVMe/TCP 1.0, 3.6.2.7).
 func (f Framing) PutResponse(wire []byte, completion *nvme.Completion) Frame {
 	frame := f.Layout(TypeResponse, 0)
 	*(*[nvme.CompletionBytes]byte)(wire[CommonBytes:]) = *completion.Bytes()
@@ -38,7 +38,8 @@ func (f Framing) PutResponse(wire []byte, completion *nvme.Completion) Frame {
 	return frame
 }
 
-// PutData starts an H2CData or C2HData PDU, whichever goes in this direction, with t.Length bytes of data.
+// PutData starts an H2CData or C2HData PDU, whichever goes in this direction, with t.Length bytes of data
+// (NVMe/TCP 1.0, 3.6.2.8 and 3.6.2.9).
 func (f Framing) PutData(wire []byte, t Transfer, flags Flags) Frame {
 	direction := TypeC2HData
 	if f.FromHost {
@@ -51,7 +52,7 @@ func (f Framing) PutData(wire []byte, t Transfer, flags Flags) Frame {
 	return frame
 }
 
-// PutR2T writes a request for the range t.
+// PutR2T writes a request for the range t (NVMe/TCP 1.0, 3.6.2.10).
 func (f Framing) PutR2T(wire []byte, t Transfer) Frame {
 	frame := f.Layout(TypeR2T, 0)
 	t.put(wire)
@@ -67,7 +68,7 @@ func (t Transfer) put(wire []byte) {
 	le.PutUint16(wire[FieldCID:], t.CID)
 }
 
-// seal adds the common header, the header digest and the padding.
+// seal adds the common header, the header digest and the padding (NVMe/TCP 1.0, 3.6.2.1).
 func (f Framing) seal(wire []byte, frame Frame) {
 	putCommon(wire, frame.Type, frame.Bytes)
 	wire[FieldFlags] = byte(frame.Flags)

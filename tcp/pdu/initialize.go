@@ -1,6 +1,6 @@
 package pdu
 
-// Fields of ICReq and ICResp.
+// Fields of ICReq and ICResp, and their limits (NVMe/TCP 1.0, 3.6.2.2 and 3.6.2.3).
 const (
 	fieldVersion = 8
 	fieldPDA     = 10
@@ -11,7 +11,7 @@ const (
 	minMaxH2CData = 4096
 )
 
-// ICReq is what a host asks for when it opens a connection.
+// ICReq is what a host asks for when it opens a connection (NVMe/TCP 1.0, 3.6.2.2).
 type ICReq struct {
 	HPDA         uint8
 	HeaderDigest bool
@@ -19,7 +19,7 @@ type ICReq struct {
 	MaxR2T       uint32 // outstanding for one command, counted from zero
 }
 
-// ICResp is the controller's answer.
+// ICResp is the controller's answer (NVMe/TCP 1.0, 3.6.2.3).
 type ICResp struct {
 	CPDA         uint8
 	HeaderDigest bool
@@ -63,8 +63,8 @@ func ParseICReq(wire []byte) (ICReq, error) {
 	return ICReq{i.pda, i.header, i.data, i.limit}, err
 }
 
-// ParseICResp validates the fields of an ICResp that has passed Parse, as the
-// answer to request. It fails with an *Error.
+// ParseICResp validates the fields of an ICResp that has passed Parse, as the answer to request
+// (NVMe/TCP 1.0, 3.1 and 3.3.1.1). It fails with an *Error.
 func ParseICResp(wire []byte, request ICReq) (ICResp, error) {
 	i, err := parseInitialization(wire)
 	switch {

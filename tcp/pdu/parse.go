@@ -16,7 +16,8 @@ const maxBytes = 1 << 30
 // arrived. It fails with ErrShort, unwrapped, or with an *Error. With ErrShort,
 // DataOffset is the length that wire must reach before Parse can get further.
 //
-// The caller must still bound DataBytes, and check the header against its own state.
+// The rules are those of each PDU's layout (NVMe/TCP 1.0, 3.6.2). The caller must still bound DataBytes, and check
+// the header against its own state.
 func (f Framing) Parse(wire []byte) (Frame, error) {
 	if len(wire) < CommonBytes {
 		return Frame{DataOffset: CommonBytes}, ErrShort

@@ -21,7 +21,7 @@ import (
 // Type is the first byte of a PDU. Hosts send the even types, controllers the odd.
 type Type uint8
 
-// The types.
+// The types (NVMe/TCP 1.0, 3.3).
 const (
 	TypeICReq    Type = 0x00
 	TypeICResp   Type = 0x01
@@ -37,7 +37,7 @@ const (
 // Flags is the second byte of a PDU.
 type Flags uint8
 
-// The flags. A Framing sets and checks those for digests itself.
+// The flags (NVMe/TCP 1.0, 3.6.2.6 to 3.6.2.10). A Framing sets and checks those for digests itself.
 const (
 	flagHeaderDigest Flags = 1 << 0
 	flagDataDigest   Flags = 1 << 1
@@ -47,21 +47,21 @@ const (
 	FlagSuccess Flags = 1 << 3
 )
 
-// Sizes.
+// Sizes (NVMe/TCP 1.0, 3.6.2).
 const (
 	CommonBytes = 8   // the start of every header
 	ICBytes     = 128 // a whole ICReq or ICResp
 	DigestBytes = 4
 	// MaxDataOffset bounds all that precedes the data of any PDU.
 	MaxDataOffset = 255
-	// MaxTermBytes bounds a whole termination request.
+	// MaxTermBytes bounds a whole termination request (NVMe/TCP 1.0, 3.5).
 	MaxTermBytes = shortHeaderBytes + 128
 
 	shortHeaderBytes   = 24
 	commandHeaderBytes = CommonBytes + 64
 )
 
-// Offsets of fields in a header, which is how an Error names them.
+// Offsets of fields in a header (NVMe/TCP 1.0, 3.6.2). An Error names a field by its offset.
 const (
 	FieldType   = 0
 	FieldFlags  = 1
@@ -76,7 +76,7 @@ const (
 	FieldResponseCID = CommonBytes + 12
 )
 
-// kind is what the specification fixes for a type.
+// kind is what the specification fixes for a type (NVMe/TCP 1.0, 3.6.2).
 type kind struct {
 	name        string
 	headerBytes int
@@ -111,13 +111,13 @@ type Framing struct {
 	FromHost     bool
 	HeaderDigest bool
 	DataDigest   bool
-	// PDA is the receiver's HPDA or CPDA: data starts at a multiple of (PDA+1)*4 bytes.
+	// PDA is the receiver's HPDA or CPDA: data starts at a multiple of (PDA+1)*4 bytes (NVMe/TCP 1.0, 3.3).
 	PDA uint8
 }
 
 func (f Framing) alignment() int { return (int(f.PDA) + 1) * 4 }
 
-// Prefix is the first two bytes of a PDU.
+// Prefix is the first two bytes of a PDU (NVMe/TCP 1.0, 3.6.2.1).
 type Prefix struct {
 	Type  Type
 	Flags Flags
@@ -147,7 +147,8 @@ func (f Frame) PutDataDigest(wire []byte, crc uint32) {
 	}
 }
 
-// Transfer is the header of a data PDU or an R2T: a range of one command's data.
+// Transfer is the header of a data PDU or an R2T: a range of one command's data
+// (NVMe/TCP 1.0, 3.6.2.8 to 3.6.2.10).
 type Transfer struct {
 	CID    uint16
 	Tag    uint16 // chosen by an R2T and echoed by H2CData
@@ -155,7 +156,7 @@ type Transfer struct {
 	Length uint32
 }
 
-// Digest is the CRC-32C of data, as both digests use it.
+// Digest is the CRC-32C of data, as both digests use it (NVMe/TCP 1.0, 3.3.1.1).
 func Digest(data []byte) uint32 { return crc32c.Update(0, data) }
 
 var le = binary.LittleEndian

@@ -148,9 +148,9 @@ func FuzzParse(f *testing.F) {
 		framing := fuzzFraming(mode)
 		wire = wire[:len(wire):len(wire)]
 		frame, err := framing.Parse(wire)
-		if breach, ok := errors.AsType[*Error](err); ok {
+		if violation, ok := errors.AsType[*Error](err); ok {
 			term := make([]byte, MaxTermBytes)
-			if _, err := framing.Parse(term[:framing.PutTerm(term, breach, wire)]); err != nil {
+			if _, err := framing.Parse(term[:framing.PutTerm(term, violation, wire)]); err != nil {
 				t.Fatalf("our own termination request: %v", err)
 			}
 			return

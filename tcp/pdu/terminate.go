@@ -5,7 +5,7 @@ import "fmt"
 // FatalStatus is the reason in a termination request.
 type FatalStatus uint16
 
-// The reasons.
+// The reasons (NVMe/TCP 1.0, 3.6.2.4 and 3.6.2.5).
 const (
 	InvalidHeaderField   FatalStatus = 1
 	SequenceError        FatalStatus = 2
@@ -31,7 +31,7 @@ func (s FatalStatus) String() string {
 	return fatalNames[s]
 }
 
-// Error is a breach of the protocol. It ends the connection.
+// Error is a protocol violation. It ends the connection (NVMe/TCP 1.0, 3.5).
 type Error struct {
 	Status FatalStatus
 	Info   uint32 // the offset of the field at fault, or the header digest received
@@ -55,8 +55,8 @@ const (
 	fieldFatalInfo   = 10
 )
 
-// PutTerm writes a whole termination request of at most MaxTermBytes, and
-// returns its length. It quotes the header, and no data, of the PDU that starts offender.
+// PutTerm writes a whole termination request of at most MaxTermBytes, and returns its length. offender starts with
+// the PDU at fault, whose header the request quotes (NVMe/TCP 1.0, 3.5).
 func (f Framing) PutTerm(wire []byte, e *Error, offender []byte) int {
 	direction := TypeC2HTerm
 	if f.FromHost {
@@ -74,7 +74,7 @@ func (f Framing) PutTerm(wire []byte, e *Error, offender []byte) int {
 	return size
 }
 
-// TermOf returns the complaint in a parsed termination request.
+// TermOf returns the error that a parsed termination request reports.
 func TermOf(wire []byte) *Error {
 	info := le.Uint32(wire[fieldFatalInfo:])
 	return Errorf(FatalStatus(le.Uint16(wire[fieldFatalStatus:])), info, "reported by the peer, with information %#x", info)

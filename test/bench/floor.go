@@ -83,7 +83,7 @@ func (f *floor) connect(port int) error {
 }
 
 func (f *floor) turn() error {
-	start, held := f.now, f.input.end-f.input.start
+	start, buffered := f.now, f.input.end-f.input.start
 	if len(f.unsent) == 0 {
 		f.stage()
 	}
@@ -96,7 +96,7 @@ func (f *floor) turn() error {
 	if err == nil && readable(f.fd) {
 		err = f.input.receive(f.fd, floorReceiveBytes)
 	}
-	worked := sent > 0 || f.input.end-f.input.start > held
+	worked := sent > 0 || f.input.end-f.input.start > buffered
 	if err == nil && worked {
 		f.now = f.clock()
 		err = f.input.parse(&f.rx, f.handle)

@@ -54,7 +54,7 @@ func (l *load) busy() (busy time.Duration) {
 func (l *load) measure(w *workload, tweaks layout, run func() error) (s sample, err error) {
 	l.poller.Call(func() {
 		l.target.volume.format(tweaks, w.ioBytes)
-		l.target.lendsReads = w.writePercent == 0
+		l.target.zeroCopyReads = w.writePercent == 0
 	})
 	runtime.GC()
 	defer debug.SetGCPercent(debug.SetGCPercent(-1)) // Our own collector would stall the load, and that would count against the subject.

@@ -76,13 +76,13 @@ func (b *bench) underControlCalls(ctx context.Context, s shape) ([]contender, er
 	}
 	b.onStop(d.stop)
 	return []contender{
-		b.contend(nameNpid, trial{subject: &d.subject, shape: s, meanwhile: d.pester}),
+		b.contend(nameNpid, trial{subject: &d.subject, shape: s, meanwhile: d.loadControlPlane}),
 		b.contend(nameBaseline, trial{subject: &d.subject, shape: s}),
 	}, nil
 }
 
-// pester calls and scrapes the daemon until ctx ends.
-func (d *daemon) pester(ctx context.Context) (err error) {
+// loadControlPlane calls and scrapes the daemon until ctx ends.
+func (d *daemon) loadControlPlane(ctx context.Context) (err error) {
 	client := http.Client{Transport: &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "unix", d.metricsPath())
 	}}}
@@ -119,8 +119,8 @@ func scrape(client *http.Client) error {
 	return err
 }
 
-// startCrowd starts a daemon whose devices, after the first, each have a host that read once and fell silent.
-func (b *bench) startCrowd(ctx context.Context) (*daemon, error) {
+// startWithIdleHosts starts a daemon whose devices, after the first, each have a host that read once and fell silent.
+func (b *bench) startWithIdleHosts(ctx context.Context) (*daemon, error) {
 	d, err := b.startDaemon(ctx, b.program, b.cpus.subject, nil, 1+idleDevices)
 	if err != nil {
 		return nil, err
@@ -140,7 +140,7 @@ func (b *bench) startCrowd(ctx context.Context) (*daemon, error) {
 }
 
 func (b *bench) besideIdleDevices(ctx context.Context, s shape) ([]contender, error) {
-	d, err := b.startCrowd(ctx)
+	d, err := b.startWithIdleHosts(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -165,7 +165,7 @@ func (b *bench) twoPollers(ctx context.Context, s shape) ([]contender, error) {
 
 // idle compares npid's 64 devices with SPDK's one.
 func (b *bench) idle(ctx context.Context, _ shape) ([]contender, error) {
-	d, err := b.startCrowd(ctx)
+	d, err := b.startWithIdleHosts(ctx)
 	if err != nil {
 		return nil, err
 	}

@@ -25,9 +25,9 @@ func newInput() input { return input{bytes: make([]byte, 4*maxIOBytes)} }
 
 // receive reads up to windowBytes into the buffer, or to the end of a long PDU, which therefore is never moved.
 func (in *input) receive(fd, windowBytes int) error {
-	if held := in.end - in.start; held <= 2*blockBytes || in.start > windowBytes {
+	if buffered := in.end - in.start; buffered <= 2*blockBytes || in.start > windowBytes {
 		copy(in.bytes, in.bytes[in.start:in.end])
-		in.start, in.end = 0, held
+		in.start, in.end = 0, buffered
 	}
 	room := in.bytes[in.end:max(windowBytes, in.start+in.need+lookaheadBytes)]
 	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&room[0])), uintptr(len(room)), 0, 0, 0)

@@ -28,14 +28,14 @@ const (
 // target is the leanest NVMe/TCP target that will do, so that the middle is what limits a run.
 // It trusts its hosts, and all its namespaces are the one volume. It belongs to its poller.
 type target struct {
-	poller      *poller.Poller
-	volume      *volume
-	listener    int
-	port        int
-	lendsReads  bool // the run has no writes, so the volume can be sent by reference
-	controllers uint16
-	connections map[*connection]struct{}
-	err         error // the first breach of the protocol
+	poller        *poller.Poller
+	volume        *volume
+	listener      int
+	port          int
+	zeroCopyReads bool // the run has no writes, so the volume can be sent by reference
+	controllers   uint16
+	connections   map[*connection]struct{}
+	err           error // the first breach of the protocol
 }
 
 func newTarget(p *poller.Poller) (t *target, err error) {
@@ -99,7 +99,7 @@ type connection struct {
 	headers  []byte
 	gathered int // how much of headers is in vectors
 	vectors  []unix.Iovec
-	lender   *lender
+	splicer  *splicer
 	backlog  []byte // a private copy of what the socket has refused, or of admin answers
 }
 
@@ -107,7 +107,7 @@ func (c *connection) close() {
 	if _, open := c.connections[c]; open {
 		delete(c.connections, c)
 		c.watch.Stop()
-		c.lender.close()
+		c.splicer.close()
 		unix.Close(c.fd)
 		c.fd = -1
 	}
@@ -179,15 +179,15 @@ func (c *connection) send() {
 	switch {
 	case c.fd < 0:
 		return
-	case c.lender.holdsAny():
-		err = c.lender.flush(c.fd)
+	case c.splicer.hasBuffered():
+		err = c.splicer.flush(c.fd)
 	case len(c.backlog) > 0:
 		var n int
 		n, err = sendSome(c.fd, c.backlog)
 		c.backlog = c.backlog[n:]
 	case len(c.answers) > 0:
-		if c.gather() >= lendBytes && c.lendsReads {
-			err = c.lendVectors()
+		if c.gather() >= zeroCopyMinBytes && c.zeroCopyReads {
+			err = c.spliceVectors()
 		} else {
 			err = c.sendVectors()
 		}
@@ -195,7 +195,7 @@ func (c *connection) send() {
 	switch {
 	case err != nil:
 		c.close()
-	case c.lender.holdsAny() || len(c.backlog) > 0 || len(c.answers) > 0:
+	case c.splicer.hasBuffered() || len(c.backlog) > 0 || len(c.answers) > 0:
 		c.watch.Want(poller.Readable | poller.Writable)
 	default:
 		c.watch.Want(poller.Readable)

@@ -1,6 +1,5 @@
-// Package linkwatch ties paths to the local network: it binds sockets to an
-// interface or address, reports at once when the kernel loses or regains the
-// way to a target, and sets up a storage port. Only the last needs privileges.
+// Package linkwatch ties paths to the local network. It binds sockets to an interface or address, reports at once
+// when the link or route to a target goes or returns, and sets up a storage port. Only the last needs privileges.
 //
 // It knows the local links, addresses and routes, and sends nothing. A failure
 // further away shows only as silence on the connection.
@@ -19,7 +18,7 @@ import (
 )
 
 // ErrDown is wrapped by every error that says why a target cannot be reached.
-var ErrDown = errors.New("no way to the target")
+var ErrDown = errors.New("the network path to the target is down")
 
 // Binding is the local end of a path. Its zero value leaves all to the routing table.
 type Binding struct {
@@ -50,9 +49,9 @@ func (b Binding) bindToInterface(_, _ string, socket syscall.RawConn) error {
 	return nil
 }
 
-// Reach returns an error that wraps ErrDown if the kernel has no working way
-// from the binding to target. It returns nil when the kernel cannot be asked:
-// doubt must not close a working connection.
+// Reach returns an error that wraps ErrDown if the kernel has no working link and route from the binding to
+// target. It returns nil when the kernel cannot be asked, so that a failed query never closes a working
+// connection.
 func (b Binding) Reach(target netip.Addr) error {
 	target = target.Unmap()
 	var query netlink.RouteGetOptions
@@ -98,18 +97,18 @@ func checkSource(source net.IP) error {
 	if err != nil {
 		return nil
 	}
-	verdict := down("no interface has the source address %s", source)
+	result := down("no interface has the source address %s", source)
 	for _, addr := range addrs {
 		if !addr.IP.Equal(source) {
 			continue
 		}
 		if addr.Flags&unix.IFA_F_TENTATIVE != 0 {
-			verdict = down("the source address %s is not ready", source)
-		} else if verdict = carrierOf(addr.LinkIndex); verdict == nil {
+			result = down("the source address %s is not ready", source)
+		} else if result = carrierOf(addr.LinkIndex); result == nil {
 			break
 		}
 	}
-	return verdict
+	return result
 }
 
 func checkRoute(target netip.Addr, query *netlink.RouteGetOptions) error {

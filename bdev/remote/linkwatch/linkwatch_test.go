@@ -11,23 +11,23 @@ import (
 
 var loopback = netip.MustParseAddr("127.0.0.1")
 
-// verdicts collects what one watch reports.
-type verdicts chan error
+// results collects what one watch reports.
+type results chan error
 
-func watchWay(t *testing.T, from Binding, target netip.Addr) verdicts {
+func watchWay(t *testing.T, from Binding, target netip.Addr) results {
 	t.Helper()
 	w, err := New()
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(w.Close)
-	v := make(verdicts, 64)
+	v := make(results, 64)
 	w.Watch(from, target, func(err error) { v <- err })
 	return v
 }
 
 // expect takes the next report: down for that reason or, with none, up.
-func (v verdicts) expect(t *testing.T, reason string) {
+func (v results) expect(t *testing.T, reason string) {
 	t.Helper()
 	select {
 	case err := <-v:

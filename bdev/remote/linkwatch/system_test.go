@@ -103,7 +103,7 @@ func TestStoppedWatchIsSilent(t *testing.T) {
 		w, err := New()
 		must(t, err)
 		w.Watch(Binding{}, target0, func(err error) { t.Errorf("told %v after stop", err) })()
-		v := make(verdicts, 8)
+		v := make(results, 8)
 		w.Watch(Binding{}, target0, func(err error) { v <- err })
 		ip(t, "link set peer0 down")
 		v.expect(t, "no carrier")

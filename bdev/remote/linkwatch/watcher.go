@@ -27,13 +27,13 @@ type Watcher struct {
 	watches map[*watch]struct{}
 }
 
-type way struct {
+type route struct {
 	from Binding
 	to   netip.Addr
 }
 
 type watch struct {
-	way
+	route
 	notify func(error)
 	down   bool // owned by the goroutine in report
 }
@@ -66,7 +66,7 @@ func (w *Watcher) Watch(from Binding, target netip.Addr, notify func(error)) (st
 	if w == nil {
 		return func() {}
 	}
-	added := &watch{way: way{from, target}, notify: notify}
+	added := &watch{route: route{from, target}, notify: notify}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.watches[added] = struct{}{}
@@ -97,8 +97,8 @@ func (w *Watcher) wake() {
 	}
 }
 
-// listen takes every message, and every loss of messages, as a reason to ask
-// the kernel afresh. So there is no copy of its tables to go stale.
+// listen has every watch checked again after each netlink message, and after lost messages. It keeps no copy of
+// the kernel's tables, which could go stale.
 func (w *Watcher) listen() {
 	for {
 		_, _, err := w.socket.Receive()
@@ -131,12 +131,12 @@ func (w *Watcher) checkAll() {
 	watches := slices.Collect(maps.Keys(w.watches))
 	w.mu.Unlock()
 
-	verdicts := map[way]error{}
+	results := map[route]error{}
 	for _, each := range watches {
-		err, known := verdicts[each.way]
+		err, known := results[each.route]
 		if !known {
 			err = each.from.Reach(each.to)
-			verdicts[each.way] = err
+			results[each.route] = err
 		}
 		if isDown := err != nil; isDown != each.down && w.watching(each) {
 			each.down = isDown

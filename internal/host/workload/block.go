@@ -11,21 +11,21 @@ var le = binary.LittleEndian
 // BlockMagic starts every block that a workload writes. The target behind an encrypted volume should never see it.
 const BlockMagic = "npihost\x00"
 
-// stamp is the rest of a block's header. It decides every other byte, so a wrong block tells where it came from.
-type stamp struct{ seed, lba, version uint64 }
+// blockHeader follows BlockMagic. It decides every other byte, so a wrong block tells where it came from.
+type blockHeader struct{ seed, lba, version uint64 }
 
-const stampBytes = len(BlockMagic) + 3*8
+const headerBytes = len(BlockMagic) + 3*8
 
-func (s stamp) fill(block []byte) {
+func (s blockHeader) fill(block []byte) {
 	copy(block, BlockMagic)
 	le.PutUint64(block[8:], s.seed)
 	le.PutUint64(block[16:], s.lba)
 	le.PutUint64(block[24:], s.version)
-	fillNoise(block[stampBytes:], mix(mix(mix(s.seed)+s.lba)+s.version))
+	fillNoise(block[headerBytes:], mix(mix(mix(s.seed)+s.lba)+s.version))
 }
 
-func readStamp(block []byte) (s stamp, ok bool) {
-	return stamp{le.Uint64(block[8:]), le.Uint64(block[16:]), le.Uint64(block[24:])}, string(block[:8]) == BlockMagic
+func readHeader(block []byte) (s blockHeader, ok bool) {
+	return blockHeader{le.Uint64(block[8:]), le.Uint64(block[16:]), le.Uint64(block[24:])}, string(block[:8]) == BlockMagic
 }
 
 const goldenRatio = 0x9e3779b97f4a7c15
@@ -44,7 +44,7 @@ func fillNoise(data []byte, state uint64) {
 
 // inspect returns the version that a block of this seed and address holds, or says what it holds instead.
 func inspect(block, scratch []byte, seed, lba uint64) (version uint64, problem string) {
-	s, stamped := readStamp(block)
+	s, stamped := readHeader(block)
 	switch {
 	case !stamped && isZero(block):
 		return 0, "zeroes"

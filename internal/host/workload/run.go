@@ -35,8 +35,8 @@ type load struct {
 	newWorker func(queue int, memory host.Buffer) worker
 }
 
-// lane drives one worker.
-type lane struct {
+// runner drives one worker.
+type runner struct {
 	queue  *host.Queue
 	memory host.Buffer
 	worker worker
@@ -48,54 +48,54 @@ type lane struct {
 func (l load) run(ctx context.Context, c *host.Controller) (elapsed time.Duration, err error) {
 	// Stopping must not cut short what the controller has been asked to do.
 	patient := context.WithoutCancel(ctx)
-	lanes, err := l.openLanes(patient, c)
+	runners, err := l.openRunners(patient, c)
 	start := time.Now()
 	if err == nil {
 		var stop atomic.Bool
 		stop.Store(ctx.Err() != nil)
 		defer context.AfterFunc(ctx, func() { stop.Store(true) })()
 		var running sync.WaitGroup
-		for _, n := range lanes {
+		for _, n := range runners {
 			running.Go(func() { n.drive(patient, l, start, &stop) })
 		}
 		running.Wait()
 	}
 	elapsed = time.Since(start)
-	for _, n := range lanes {
+	for _, n := range runners {
 		if err == nil {
 			err = n.err
 		}
 	}
-	return elapsed, closeLanes(patient, c, lanes, err)
+	return elapsed, closeRunners(patient, c, runners, err)
 }
 
-func (l load) openLanes(ctx context.Context, c *host.Controller) (lanes []*lane, err error) {
+func (l load) openRunners(ctx context.Context, c *host.Controller) (runners []*runner, err error) {
 	if l.queues < 1 {
 		return nil, fmt.Errorf("the number of queues must be at least 1, not %d", l.queues)
 	}
 	for i := range l.queues {
-		n := &lane{}
+		n := &runner{}
 		if n.queue, err = c.NewQueue(ctx, l.depth); err != nil {
-			return lanes, err
+			return runners, err
 		}
-		lanes = append(lanes, n)
+		runners = append(runners, n)
 		if n.memory, err = c.Alloc(l.depth * l.slotBytes); err != nil {
-			return lanes, err
+			return runners, err
 		}
 		n.worker = l.newWorker(i, n.memory)
 		for slot := range l.depth {
 			n.idle = append(n.idle, slot)
 		}
 	}
-	return lanes, nil
+	return runners, nil
 }
 
-// closeLanes returns the workload's error, or else its own.
-func closeLanes(ctx context.Context, c *host.Controller, lanes []*lane, cause error) error {
+// closeRunners returns the workload's error, or else its own.
+func closeRunners(ctx context.Context, c *host.Controller, runners []*runner, cause error) error {
 	if errors.Is(cause, host.ErrTimeout) || errors.Is(cause, host.ErrFatal) {
 		return cause // Only a reset will free them.
 	}
-	for _, n := range lanes {
+	for _, n := range runners {
 		if err := n.queue.Close(ctx); err != nil {
 			if cause == nil {
 				cause = err
@@ -107,7 +107,7 @@ func closeLanes(ctx context.Context, c *host.Controller, lanes []*lane, cause er
 	return cause
 }
 
-func (n *lane) drive(ctx context.Context, l load, start time.Time, stop *atomic.Bool) {
+func (n *runner) drive(ctx context.Context, l load, start time.Time, stop *atomic.Bool) {
 	var command nvme.Command
 	complete := n.complete
 	for {
@@ -132,7 +132,7 @@ func (n *lane) drive(ctx context.Context, l load, start time.Time, stop *atomic.
 	}
 }
 
-func (n *lane) fill(command *nvme.Command) {
+func (n *runner) fill(command *nvme.Command) {
 	for len(n.idle) > 0 {
 		slot := n.idle[len(n.idle)-1]
 		data, ok := n.worker.next(slot, command, n.now)
@@ -145,7 +145,7 @@ func (n *lane) fill(command *nvme.Command) {
 	n.queue.Ring()
 }
 
-func (n *lane) wait(ctx context.Context, spin bool) error {
+func (n *runner) wait(ctx context.Context, spin bool) error {
 	const spins = 1 << 16 // Then something is amiss, and Wait will find out what.
 	for i := 0; spin && i < spins && !n.queue.CQ.Ready(); i++ {
 		host.Yield()
@@ -153,14 +153,14 @@ func (n *lane) wait(ctx context.Context, spin bool) error {
 	return n.queue.Wait(ctx)
 }
 
-func (n *lane) complete(slot int, completion nvme.Completion) {
+func (n *runner) complete(slot int, completion nvme.Completion) {
 	n.idle = append(n.idle, slot)
 	if err := n.worker.done(slot, completion.Status(), n.now); err != nil && n.err == nil {
 		n.err = err
 	}
 }
 
-func (n *lane) fail(err error, stop *atomic.Bool) {
+func (n *runner) fail(err error, stop *atomic.Bool) {
 	n.err = errors.Join(n.err, err)
 	stop.Store(true)
 }

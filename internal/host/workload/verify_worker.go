@@ -86,9 +86,9 @@ func (w *verifyWorker) next(slot int, command *nvme.Command, now time.Duration) 
 	}
 	for i := range op.blocks {
 		if op.write {
-			stamp{w.options.Seed, w.lba(op.first + i), w.model[op.first+i].startWrite()}.fill(w.block(&op, i))
+			blockHeader{w.options.Seed, w.lba(op.first + i), w.model[op.first+i].startWrite()}.fill(w.block(&op, i))
 		} else {
-			clear(w.block(&op, i)[:stampBytes]) // What is left in the buffer must not pass for the answer.
+			clear(w.block(&op, i)[:headerBytes]) // What is left in the buffer must not pass for the answer.
 		}
 	}
 	return data, true

@@ -286,7 +286,7 @@ func (g *gather) more() bool {
 }
 
 func (g *gather) take(limit int) []byte {
-	piece := g.head[:min(limit, len(g.head))]
-	g.head = g.head[len(piece):]
-	return piece
+	chunk := g.head[:min(limit, len(g.head))]
+	g.head = g.head[len(chunk):]
+	return chunk
 }

@@ -133,7 +133,7 @@ func TestNoChangedByteGetsThrough(t *testing.T) {
 	}
 }
 
-// Each piece of the input becomes the inside of an authentic record. How the
+// Each chunk of the input becomes the inside of an authentic record. How the
 // reader cuts its buffers must not change what it gets.
 func FuzzRecords(f *testing.F) {
 	f.Add([]byte("data\x17|\x04\x00\x00|\x01x\x16|\x18\x00\x00\x01\x01\x16|\x01\x00\x15"), []byte{23, 3, 3, 0, 1, 0})

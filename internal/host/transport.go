@@ -8,8 +8,8 @@ import (
 	"unsafe"
 )
 
-// link is a way to reach a function.
-type link interface {
+// transport is the connection to a device: vfio-user or a doorbell window.
+type transport interface {
 	resources() *resources
 	read(ctx context.Context, offset uint32, size int) (uint64, error)
 	write(ctx context.Context, offset uint32, size int, value uint64) error
@@ -25,17 +25,17 @@ type link interface {
 	close()
 }
 
-// resources is what a link has to offer.
+// resources is the memory, interrupts and doorbells that a transport provides.
 type resources struct {
 	memory  Buffer
 	file    *os.File // behind memory
 	vectors int
-	// doorbells is nil if each one must be notified, and eventIndexes if none need be.
+	// doorbells is nil if every doorbell write needs notify. eventIndexes is nil if none does.
 	doorbells, eventIndexes []uint32
 }
 
 // dial takes a vfio-user socket, a window, or the directory that holds either.
-func dial(ctx context.Context, path string, options Options) (link, error) {
+func dial(ctx context.Context, path string, options Options) (transport, error) {
 	info, err := os.Stat(path)
 	if err != nil {
 		return nil, err

@@ -29,7 +29,7 @@ const (
 	msixMaxVectors    = 2048
 )
 
-type vfioLink struct {
+type vfioTransport struct {
 	offer    resources
 	conn     *vfio.Conn
 	polled   bool
@@ -37,12 +37,12 @@ type vfioLink struct {
 	eventFDs []*os.File // by vector
 }
 
-func dialVFIO(ctx context.Context, path string, options Options) (link, error) {
+func dialVFIO(ctx context.Context, path string, options Options) (transport, error) {
 	conn, err := vfio.Dial(ctx, path, options.Timeout)
 	if err != nil {
 		return nil, err
 	}
-	l := &vfioLink{conn: conn, polled: options.Poll}
+	l := &vfioTransport{conn: conn, polled: options.Poll}
 	if err := l.attach(ctx, options); err != nil {
 		l.close()
 		return nil, err
@@ -50,7 +50,7 @@ func dialVFIO(ctx context.Context, path string, options Options) (link, error) {
 	return l, nil
 }
 
-func (l *vfioLink) attach(ctx context.Context, options Options) (err error) {
+func (l *vfioTransport) attach(ctx context.Context, options Options) (err error) {
 	if err := l.conn.Negotiate(ctx, options.Doorbells != DoorbellsMapped); err != nil {
 		return fmt.Errorf("%w (a device serves one host at a time)", err)
 	}
@@ -78,7 +78,7 @@ func (l *vfioLink) attach(ctx context.Context, options Options) (err error) {
 	return l.configure(ctx)
 }
 
-func (l *vfioLink) mapDoorbells(ctx context.Context) error {
+func (l *vfioTransport) mapDoorbells(ctx context.Context) error {
 	fd, offset, err := l.conn.RegionFile(ctx, vfio.RegionBAR0)
 	if fd < 0 {
 		return err
@@ -94,7 +94,7 @@ func (l *vfioLink) mapDoorbells(ctx context.Context) error {
 }
 
 // configure lets the function master the bus and, unless it is polled, send MSI-X interrupts.
-func (l *vfioLink) configure(ctx context.Context) error {
+func (l *vfioTransport) configure(ctx context.Context) error {
 	err := l.conn.Write(ctx, vfio.RegionConfig, pciCommand, 2, pciMemorySpace|pciBusMaster|pciDisableINTx)
 	if err != nil {
 		return err
@@ -130,21 +130,21 @@ func FindCapability(ctx context.Context, conn *vfio.Conn, id uint8) (uint64, err
 	return 0, err
 }
 
-func (l *vfioLink) resources() *resources { return &l.offer }
+func (l *vfioTransport) resources() *resources { return &l.offer }
 
-func (l *vfioLink) read(ctx context.Context, offset uint32, size int) (uint64, error) {
+func (l *vfioTransport) read(ctx context.Context, offset uint32, size int) (uint64, error) {
 	return l.conn.Read(ctx, vfio.RegionBAR0, uint64(offset), size)
 }
 
-func (l *vfioLink) write(ctx context.Context, offset uint32, size int, value uint64) error {
+func (l *vfioTransport) write(ctx context.Context, offset uint32, size int, value uint64) error {
 	return l.conn.Write(ctx, vfio.RegionBAR0, uint64(offset), size, value)
 }
 
-func (l *vfioLink) notify(index, value uint32) {
+func (l *vfioTransport) notify(index, value uint32) {
 	l.conn.Post(vfio.RegionBAR0, nvme.RegDoorbells+4*uint64(index), value)
 }
 
-func (l *vfioLink) route(ctx context.Context, vector uint16) error {
+func (l *vfioTransport) route(ctx context.Context, vector uint16) error {
 	if l.eventFDs[vector] == nil {
 		fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
 		if err != nil {
@@ -156,7 +156,7 @@ func (l *vfioLink) route(ctx context.Context, vector uint16) error {
 	return l.conn.SetIRQs(ctx, vfio.IRQDataEventFD|vfio.IRQTrigger, vfio.IRQMSIX, uint32(vector), 1, fd)
 }
 
-func (l *vfioLink) await(vector uint16, timeout time.Duration) bool {
+func (l *vfioTransport) await(vector uint16, timeout time.Duration) bool {
 	fd := l.eventFDs[vector].Fd()
 	fds := [1]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}
 	if n, _ := unix.Poll(fds[:], int(timeout.Milliseconds())); n <= 0 {
@@ -167,18 +167,18 @@ func (l *vfioLink) await(vector uint16, timeout time.Duration) bool {
 	return errno == 0
 }
 
-func (l *vfioLink) reset(ctx context.Context) error {
+func (l *vfioTransport) reset(ctx context.Context) error {
 	if err := l.conn.Reset(ctx); err != nil {
 		return err
 	}
 	return l.configure(ctx)
 }
 
-func (l *vfioLink) err() error { return l.conn.Err() }
+func (l *vfioTransport) err() error { return l.conn.Err() }
 
-func (l *vfioLink) close() {
+func (l *vfioTransport) close() {
 	l.conn.Close()
-	// Those that were never made refuse harmlessly.
+	// Closing one that was never opened is harmless.
 	for _, file := range append(l.eventFDs, l.offer.file) {
 		_ = file.Close()
 	}

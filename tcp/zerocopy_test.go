@@ -15,8 +15,9 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// lendingRig is a rig on a loopback connection, where lent bytes stay the host's own pages until the target reads them.
-type lendingRig struct {
+// zeroCopyRig is a rig on a loopback connection, where pinned bytes stay in the host's own pages until the target
+// reads them.
+type zeroCopyRig struct {
 	*rig
 	peer   Socket
 	writes []*transfer // by LBA
@@ -24,14 +25,14 @@ type lendingRig struct {
 	seen   map[*transfer]bool
 }
 
-func newLendingRig(t *testing.T, s shape) *lendingRig {
+func newZeroCopyRig(t *testing.T, s shape) *zeroCopyRig {
 	t.Helper()
 	near, far := loopbackPair(t)
 	must(t, far.(*net.TCPConn).SetReadBuffer(192<<10))
 	must(t, near.(*net.TCPConn).SetWriteBuffer(64<<10)) // so that it often takes only part of a batch
 	host, err := detach(near)
 	must(t, err)
-	r := &lendingRig{seen: map[*transfer]bool{}}
+	r := &zeroCopyRig{seen: map[*transfer]bool{}}
 	r.peer, err = detach(far)
 	must(t, err)
 	t.Cleanup(r.peer.Close)
@@ -40,7 +41,7 @@ func newLendingRig(t *testing.T, s shape) *lendingRig {
 	return r
 }
 
-func (r *lendingRig) write(size int) *transfer {
+func (r *zeroCopyRig) write(size int) *transfer {
 	lba := uint64(len(r.writes))
 	x := r.transfer(nvme.OpWrite, lba, randomBytes(lba, size))
 	r.writes = append(r.writes, x)
@@ -49,7 +50,7 @@ func (r *lendingRig) write(size int) *transfer {
 }
 
 // serve has the target send what it owes, and read and check up to limit bytes.
-func (r *lendingRig) serve(limit int) {
+func (r *zeroCopyRig) serve(limit int) {
 	r.t.Helper()
 	if out := &r.socket.toHost; out.Len() > 0 {
 		n, _ := r.peer.Writev([][]byte{out.Bytes()})
@@ -78,12 +79,12 @@ func (r *lendingRig) serve(limit int) {
 	}
 }
 
-func (r *lendingRig) answer(index int) {
+func (r *zeroCopyRig) answer(index int) {
 	r.respond(r.read[index], nvme.Success)
 	r.read = slices.Delete(r.read, index, index+1)
 }
 
-func (r *lendingRig) until(what string, holds func() bool, step func()) {
+func (r *zeroCopyRig) until(what string, holds func() bool, step func()) {
 	r.t.Helper()
 	for deadline := time.Now().Add(time.Minute); !holds(); step() {
 		if r.failure != nil || time.Now().After(deadline) {
@@ -92,7 +93,7 @@ func (r *lendingRig) until(what string, holds func() bool, step func()) {
 	}
 }
 
-func (r *lendingRig) finish() {
+func (r *zeroCopyRig) finish() {
 	r.t.Helper()
 	r.until("all done", func() bool { return r.queue.Outstanding() == 0 && len(r.seen) == len(r.writes) }, func() {
 		for r.serve(1 << 20); len(r.read) > 0; {
@@ -101,23 +102,23 @@ func (r *lendingRig) finish() {
 	})
 }
 
-// lendOne leaves a write lent, and unread. The first large batch is still copied.
-func (r *lendingRig) lendOne() *transfer {
+// pinOne leaves a write pinned, and unread. The first large batch is still copied.
+func (r *zeroCopyRig) pinOne() *transfer {
 	r.t.Helper()
-	r.write(lendBytes)
+	r.write(zeroCopyMinBytes)
 	r.finish()
-	x := r.write(lendBytes)
-	r.until("lent", func() bool { return x.slot != nil && x.slot.lent != nil }, func() { r.serve(0) })
+	x := r.write(zeroCopyMinBytes)
+	r.until("pinned", func() bool { return x.slot != nil && x.slot.pinned != nil }, func() { r.serve(0) })
 	return x
 }
 
-func TestLentWritesReachASlowTargetIntact(t *testing.T) {
+func TestZeroCopyWritesReachASlowTargetIntact(t *testing.T) {
 	for seed := range uint64(6) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
-			pool := []int{64 << 20, 2 << 20, accel.MaxBufferBytes}[seed%3] // the last has no room to lend
-			r, random := newLendingRig(t, shape{slow: seed%2 == 1, poolBytes: pool}), rand.New(rand.NewPCG(seed, 0))
+			pool := []int{64 << 20, 2 << 20, accel.MaxBufferBytes}[seed%3] // the last has no room for a zero-copy buffer
+			r, random := newZeroCopyRig(t, shape{slow: seed%2 == 1, poolBytes: pool}), rand.New(rand.NewPCG(seed, 0))
 			if pool > accel.MaxBufferBytes {
-				r.lendOne()
+				r.pinOne()
 			}
 			for len(r.writes) < 400 {
 				for burst := random.IntN(12); burst > 0 && r.queue.Outstanding() < 80; burst-- {
@@ -140,8 +141,8 @@ func TestLentWritesReachASlowTargetIntact(t *testing.T) {
 }
 
 func TestWriteThatIsRefusedUnreadKeepsItsBytes(t *testing.T) {
-	r := newLendingRig(t, shape{})
-	x := r.lendOne()
+	r := newZeroCopyRig(t, shape{})
+	x := r.pinOne()
 	r.respond(x.slot.cid, nvme.LBAOutOfRange)
 	r.until("refused", func() bool { return len(x.results) > 0 }, func() { r.serve(0) })
 	for range 8 { // Each is copied, so the buffer is free after it.
@@ -151,30 +152,30 @@ func TestWriteThatIsRefusedUnreadKeepsItsBytes(t *testing.T) {
 	r.finish()
 }
 
-func TestLentWriteOutlivesItsQueue(t *testing.T) {
-	r := newLendingRig(t, shape{})
-	x := r.lendOne()
+func TestPinnedWriteOutlivesItsQueue(t *testing.T) {
+	r := newZeroCopyRig(t, shape{})
+	x := r.pinOne()
 	r.queue.Close()
 	r.wantIdlePool()
 	r.until("read", func() bool { return r.seen[x] }, func() { r.serve(1 << 20) })
 }
 
-func TestIdleQueueGivesUpItsLendableBuffers(t *testing.T) {
-	r := newLendingRig(t, shape{})
+func TestIdleQueueGivesUpItsZeroCopyBuffers(t *testing.T) {
+	r := newZeroCopyRig(t, shape{})
 	idle := func() {
 		for range 2 {
-			r.now += lendingLingers
+			r.now += zeroCopyIdleTime
 			r.poller.Turn()
 		}
 	}
-	for _, whileLent := range []bool{true, false} {
-		if r.lendOne(); whileLent {
+	for _, whilePinned := range []bool{true, false} {
+		if r.pinOne(); whilePinned {
 			idle()
 		}
 		r.finish()
 		idle()
 		r.wantIdlePool()
-		if r.queue.lending.pipe != nil {
+		if r.queue.zeroCopy.pipe != nil {
 			t.Error("the pipe is still open")
 		}
 	}

@@ -15,7 +15,7 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// Ways in which a window can be out of reach.
+// Errors of a window that cannot be reached.
 var (
 	ErrWindowBusy   = errors.New("another host has the window")
 	ErrWindowClosed = errors.New("the daemon does not serve the window")
@@ -23,7 +23,7 @@ var (
 	errStaleWindow = errors.New("the daemon has offered no fresh window")
 )
 
-type windowLink struct {
+type windowTransport struct {
 	offer   resources
 	timeout time.Duration
 	bell    int
@@ -36,14 +36,14 @@ type windowLink struct {
 }
 
 // dialWindow waits out the moment between one host's leaving and the daemon's next offer.
-func dialWindow(ctx context.Context, path string, options Options) (link, error) {
+func dialWindow(ctx context.Context, path string, options Options) (transport, error) {
 	const (
 		retryInterval = 10 * time.Millisecond
 		// Another host that is waiting as we are holds the lock for an instant.
 		busyAttempts = 10
 	)
 	for start, busy := time.Now(), 0; ; time.Sleep(retryInterval) {
-		l := &windowLink{timeout: options.Timeout, bell: -1}
+		l := &windowTransport{timeout: options.Timeout, bell: -1}
 		err := l.attach(ctx, path)
 		if err == nil {
 			return l, nil
@@ -59,7 +59,7 @@ func dialWindow(ctx context.Context, path string, options Options) (link, error)
 	}
 }
 
-func (l *windowLink) attach(ctx context.Context, path string) error {
+func (l *windowTransport) attach(ctx context.Context, path string) error {
 	bellInode, err := l.takeBell(path + windowfile.BellSuffix)
 	if err != nil {
 		return err
@@ -75,7 +75,7 @@ func (l *windowLink) attach(ctx context.Context, path string) error {
 }
 
 // takeBell opens and locks the FIFO. The daemon learns that we have gone when it closes.
-func (l *windowLink) takeBell(path string) (inode uint64, err error) {
+func (l *windowTransport) takeBell(path string) (inode uint64, err error) {
 	l.bell, err = unix.Open(path, unix.O_WRONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	if errors.Is(err, unix.ENXIO) {
 		return 0, ErrWindowClosed
@@ -92,7 +92,7 @@ func (l *windowLink) takeBell(path string) (inode uint64, err error) {
 	return stat.Ino, err
 }
 
-func (l *windowLink) takeWindow(path string, bellInode uint64) (err error) {
+func (l *windowTransport) takeWindow(path string, bellInode uint64) (err error) {
 	if l.offer.file, err = os.OpenFile(path, os.O_RDWR, 0); err != nil {
 		return err
 	}
@@ -124,7 +124,7 @@ func (l *windowLink) takeWindow(path string, bellInode uint64) (err error) {
 }
 
 // request has the daemon carry out one operation. It cannot be withdrawn, so the next waits for it.
-func (l *windowLink) request(ctx context.Context, operation, offset, size uint32, value uint64) error {
+func (l *windowTransport) request(ctx context.Context, operation, offset, size uint32, value uint64) error {
 	l.requestMu.Lock()
 	defer l.requestMu.Unlock()
 	if err := l.awaitDone(ctx); err != nil {
@@ -141,7 +141,7 @@ func (l *windowLink) request(ctx context.Context, operation, offset, size uint32
 	return l.awaitDone(ctx)
 }
 
-func (l *windowLink) awaitDone(ctx context.Context) error {
+func (l *windowTransport) awaitDone(ctx context.Context) error {
 	start := time.Now()
 	for done := l.control.Done.Count.Load(); done != l.sequence; done = l.control.Done.Await(done, waitSlice) {
 		if err := errors.Join(ctx.Err(), l.err()); err != nil {
@@ -155,7 +155,7 @@ func (l *windowLink) awaitDone(ctx context.Context) error {
 }
 
 // ringBell waits if the FIFO is full. Any other failure shows in err.
-func (l *windowLink) ringBell(message byte) {
+func (l *windowTransport) ringBell(message byte) {
 	for {
 		if _, err := unix.Write(l.bell, []byte{message}); !errors.Is(err, unix.EAGAIN) {
 			return
@@ -167,7 +167,7 @@ func (l *windowLink) ringBell(message byte) {
 	}
 }
 
-func (l *windowLink) resources() *resources { return &l.offer }
+func (l *windowTransport) resources() *resources { return &l.offer }
 
 func checkRegister(offset uint32, size int) error {
 	if size != 4 && size != 8 || offset%4 != 0 || offset > nvme.RegDoorbells-uint32(size) {
@@ -176,7 +176,7 @@ func checkRegister(offset uint32, size int) error {
 	return nil
 }
 
-func (l *windowLink) read(_ context.Context, offset uint32, size int) (uint64, error) {
+func (l *windowTransport) read(_ context.Context, offset uint32, size int) (uint64, error) {
 	if err := errors.Join(checkRegister(offset, size), l.err()); err != nil {
 		return 0, err
 	}
@@ -187,29 +187,29 @@ func (l *windowLink) read(_ context.Context, offset uint32, size int) (uint64, e
 	return value, nil
 }
 
-func (l *windowLink) write(ctx context.Context, offset uint32, size int, value uint64) error {
+func (l *windowTransport) write(ctx context.Context, offset uint32, size int, value uint64) error {
 	if err := checkRegister(offset, size); err != nil {
 		return err
 	}
 	return l.request(ctx, windowfile.OpWrite, offset, uint32(size), value)
 }
 
-func (l *windowLink) notify(index, _ uint32) { l.ringBell(byte(index)) }
+func (l *windowTransport) notify(index, _ uint32) { l.ringBell(byte(index)) }
 
-func (l *windowLink) route(context.Context, uint16) error { return nil }
+func (l *windowTransport) route(context.Context, uint16) error { return nil }
 
-func (l *windowLink) await(vector uint16, timeout time.Duration) bool {
+func (l *windowTransport) await(vector uint16, timeout time.Duration) bool {
 	before := l.seen[vector]
 	l.seen[vector] = l.control.Interrupts[vector].Await(before, timeout)
 	return l.seen[vector] != before
 }
 
-func (l *windowLink) reset(ctx context.Context) error {
+func (l *windowTransport) reset(ctx context.Context) error {
 	return l.request(ctx, windowfile.OpReset, 0, 0, 0)
 }
 
 // err is nil while the daemon restarts, for the FIFO's other end is then kept open for it.
-func (l *windowLink) err() error {
+func (l *windowTransport) err() error {
 	fds := [1]unix.PollFd{{Fd: int32(l.bell)}}
 	if n, _ := unix.Poll(fds[:], 0); n > 0 || l.control.Header.State.Load() == windowfile.StateRevoked {
 		return ErrWindowClosed
@@ -217,8 +217,8 @@ func (l *windowLink) err() error {
 	return nil
 }
 
-func (l *windowLink) close() {
-	// Those that were never made refuse harmlessly.
+func (l *windowTransport) close() {
+	// Closing one that was never opened is harmless.
 	_ = unix.Munmap(l.mapping)
 	_ = l.offer.file.Close()
 	_ = unix.Close(l.bell)

@@ -15,35 +15,34 @@ import (
 // parallelCommands is how many admin commands a scan or a check keeps in flight.
 const parallelCommands = 8
 
-// catalog finds namespaces on one controller by NGUID or UUID. It remembers
-// what it has seen, so that finding each of n namespaces takes O(n) commands in
-// all, but only to know where to look: every answer is freshly identified.
-type catalog struct {
+// namespaceCache finds namespaces on one controller by NGUID or UUID. With it, finding n namespaces takes O(n)
+// commands in all. It only says which NSID to try: every result comes from a fresh Identify.
+type namespaceCache struct {
 	controller *tcp.Controller
 	seen       func(id [16]byte)
-	scanning   chan struct{} // holds a token during a scan
+	scanning   chan struct{} // a lock that a scan takes
 
 	mu     sync.Mutex
 	byNSID map[uint32]*namespace
 	byID   map[[16]byte][]uint32
 }
 
-func newCatalog(controller *tcp.Controller, seen func(id [16]byte)) *catalog {
-	return &catalog{
+func newNamespaceCache(controller *tcp.Controller, seen func(id [16]byte)) *namespaceCache {
+	return &namespaceCache{
 		controller: controller, seen: seen, scanning: make(chan struct{}, 1),
 		byNSID: map[uint32]*namespace{}, byID: map[[16]byte][]uint32{},
 	}
 }
 
-// find returns the namespace that bears id, trying hint first unless it is
-// zero. If thorough, it does not rely on events to tell it what has changed.
-func (c *catalog) find(ctx context.Context, id [16]byte, hint uint32, thorough bool) (*namespace, error) {
+// find returns the namespace that has id. It tries the NSID hint first, unless that is zero. If thorough, it
+// identifies cached namespaces again before it gives up, in case an event was missed.
+func (c *namespaceCache) find(ctx context.Context, id [16]byte, hint uint32, thorough bool) (*namespace, error) {
 	if hint != 0 {
-		if ns, err := c.identify(ctx, hint); err != nil || ns.bears(id) {
+		if ns, err := c.identify(ctx, hint); err != nil || ns.hasID(id) {
 			return ns, err
 		}
 	}
-	if ns, err := c.recall(ctx, id); ns != nil || err != nil {
+	if ns, err := c.findCached(ctx, id); ns != nil || err != nil {
 		return ns, err
 	}
 	select {
@@ -53,7 +52,7 @@ func (c *catalog) find(ctx context.Context, id [16]byte, hint uint32, thorough b
 		return nil, ctx.Err()
 	}
 	// The scan that we waited for may have seen it.
-	ns, err := c.recall(ctx, id)
+	ns, err := c.findCached(ctx, id)
 	if ns == nil && err == nil {
 		ns, err = c.scan(ctx, id, thorough)
 	}
@@ -63,7 +62,7 @@ func (c *catalog) find(ctx context.Context, id [16]byte, hint uint32, thorough b
 	return ns, err
 }
 
-func (c *catalog) scan(ctx context.Context, id [16]byte, thorough bool) (*namespace, error) {
+func (c *namespaceCache) scan(ctx context.Context, id [16]byte, thorough bool) (*namespace, error) {
 	active, err := c.controller.ActiveNamespaces(ctx)
 	if err != nil {
 		return nil, err
@@ -84,7 +83,7 @@ func (c *catalog) scan(ctx context.Context, id [16]byte, thorough bool) (*namesp
 	return c.search(ctx, id, seen)
 }
 
-func (c *catalog) search(ctx context.Context, id [16]byte, nsids []uint32) (*namespace, error) {
+func (c *namespaceCache) search(ctx context.Context, id [16]byte, nsids []uint32) (*namespace, error) {
 	err := inParallel(len(nsids), func(i int) error {
 		_, err := c.identify(ctx, nsids[i])
 		return err
@@ -92,11 +91,11 @@ func (c *catalog) search(ctx context.Context, id [16]byte, nsids []uint32) (*nam
 	if err != nil {
 		return nil, err
 	}
-	return c.recall(ctx, id)
+	return c.findCached(ctx, id)
 }
 
-// recall checks the places where id was last seen. It returns nil if it is in none.
-func (c *catalog) recall(ctx context.Context, id [16]byte) (found *namespace, err error) {
+// findCached identifies the NSIDs at which id was last seen. It returns nil if none has it now.
+func (c *namespaceCache) findCached(ctx context.Context, id [16]byte) (found *namespace, err error) {
 	c.mu.Lock()
 	places := slices.Sorted(slices.Values(c.byID[id]))
 	c.mu.Unlock()
@@ -104,9 +103,9 @@ func (c *catalog) recall(ctx context.Context, id [16]byte) (found *namespace, er
 		switch ns, err := c.identify(ctx, nsid); {
 		case err != nil:
 			return nil, err
-		case !ns.bears(id):
+		case !ns.hasID(id):
 		case found != nil:
-			return nil, fmt.Errorf("%w: namespaces %d and %d both bear the id %s", ErrUnsupported, found.nsid, nsid, uuid.UUID(id))
+			return nil, fmt.Errorf("%w: namespaces %d and %d both have the id %s", ErrUnsupported, found.nsid, nsid, uuid.UUID(id))
 		default:
 			found = ns
 		}
@@ -114,7 +113,7 @@ func (c *catalog) recall(ctx context.Context, id [16]byte) (found *namespace, er
 	return found, nil
 }
 
-func (c *catalog) identify(ctx context.Context, nsid uint32) (*namespace, error) {
+func (c *namespaceCache) identify(ctx context.Context, nsid uint32) (*namespace, error) {
 	ns, err := identifyNamespace(ctx, c.controller, nsid)
 	if err != nil {
 		return nil, err
@@ -138,8 +137,8 @@ func (ns *namespace) ids() [][16]byte {
 	return slices.DeleteFunc(ids, func(id [16]byte) bool { return id == [16]byte{} })
 }
 
-// forget makes the next scan identify the changed namespaces, or all, again.
-func (c *catalog) forget(changed []uint32, all bool) {
+// invalidate makes the next scan identify the changed namespaces, or all, again.
+func (c *namespaceCache) invalidate(changed []uint32, all bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if all {
@@ -151,7 +150,7 @@ func (c *catalog) forget(changed []uint32, all bool) {
 	}
 }
 
-func (c *catalog) drop(nsid uint32) {
+func (c *namespaceCache) drop(nsid uint32) {
 	ns := c.byNSID[nsid]
 	if ns == nil {
 		return

@@ -24,16 +24,16 @@ const (
 	crcBytes     = 4
 )
 
-// material holds key bytes. When a key sits in an unexported field, fmt ignores
-// its methods and walks it, but never follows a pointer to a string.
-type material struct{ held *string }
+// material keeps key bytes out of logs. fmt ignores the methods of a value in an unexported field and prints its
+// contents, but it prints a pointer to a string only as an address.
+type material struct{ key *string }
 
-func hold(key []byte) material {
+func newMaterial(key []byte) material {
 	s := string(key)
 	return material{&s}
 }
 
-func (m material) bytes() []byte { return []byte(*m.held) }
+func (m material) bytes() []byte { return []byte(*m.key) }
 
 // String hides the key.
 func (material) String() string { return "[redacted]" }
@@ -44,9 +44,9 @@ func (m material) Format(f fmt.State, _ rune) { _, _ = io.WriteString(f, m.Strin
 // MarshalText hides the key from JSON and YAML.
 func (m material) MarshalText() ([]byte, error) { return []byte(m.String()), nil }
 
-// parse decodes "<prefix>:<hash>:<base64 of the key and its CRC-32>:". maker is
-// the command that makes such a key.
-func parse(text, prefix, maker string, sizes ...int) (key []byte, transform Hash, err error) {
+// parseKey decodes "<prefix>:<hash>:<base64 of the key and its CRC-32>:", the form of both secrets and TLS keys
+// (NVMe 2.1, 8.3.4.5.8; NVMe/TCP 1.0, 3.6.1.5). maker is the command that makes such a key.
+func parseKey(text, prefix, maker string, sizes ...int) (key []byte, transform Hash, err error) {
 	line, err := Line(text)
 	if err != nil {
 		return nil, 0, err
@@ -110,7 +110,7 @@ func Line(text string) (string, error) {
 	return found, nil
 }
 
-func readFile[K any](path string, parse func(string) (*K, error)) (*K, error) {
+func readFile[K any](path string, parseKey func(string) (*K, error)) (*K, error) {
 	if upper := strings.ToUpper(path); strings.Contains(upper, ":") &&
 		(strings.Contains(upper, secretPrefix) || strings.Contains(upper, "NVMETLSKEY-")) {
 		return nil, errors.New("a key was given where a file name belongs; put the key in a file")
@@ -127,7 +127,7 @@ func readFile[K any](path string, parse func(string) (*K, error)) (*K, error) {
 	if text.Len() > maxFileBytes {
 		return nil, fmt.Errorf("%s: too large to be a key file", path)
 	}
-	key, err := parse(text.String())
+	key, err := parseKey(text.String())
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}

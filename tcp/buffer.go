@@ -1,0 +1,144 @@
+package tcp
+
+import (
+	"sync"
+
+	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/tcp/pdu"
+)
+
+// bufferBytes is the size of send and receive buffers. Any one PDU fits.
+const bufferBytes = accel.MaxBufferBytes
+
+// block holds one cipher block.
+type block [accel.MaxBlockBytes]byte
+
+// These serve rare cases that must not wait for the poller's pool. A command needs at most one bounce buffer, or
+// one block for each of its PDUs that the accel driver is working on.
+var (
+	bounceBuffers = sync.Pool{New: func() any { return new([maxTransferBytes]byte) }}
+	blocks        = sync.Pool{New: func() any { return new(block) }}
+)
+
+// socketBuffer is a send or receive buffer. Many PDUs share one, and the last of its users frees it.
+type socketBuffer struct {
+	bytes []byte
+	users int
+	input bool
+
+	pinnable bool // it is a zero-copy buffer: the queue's own mapping, not the pool's
+	poisoned bool // the kernel may still read it at any time, so it must not be reused
+}
+
+// takeBuffer returns a buffer with one user, or nil if the pool is empty.
+func (q *Queue) takeBuffer(input bool) *socketBuffer {
+	bytes := q.pool.Get(bufferBytes)
+	if bytes == nil {
+		return nil
+	}
+	b := reuse(&q.freeBuffers)
+	*b = socketBuffer{bytes: bytes, users: 1, input: input}
+	return b
+}
+
+func (q *Queue) release(b *socketBuffer) {
+	if b.users--; b.users > 0 {
+		return
+	}
+	if b.input {
+		q.in.buffers--
+	}
+	if b.pinnable {
+		q.putZeroCopyBuffer(b)
+	} else if b != &q.in.reserve {
+		q.pool.Put(b.bytes)
+		b.bytes = nil
+		q.freeBuffers = append(q.freeBuffers, b)
+	}
+}
+
+// pduBuffer is one PDU's part of a socketBuffer, with the accel sequence that fills or drains it. One that fills a
+// bounce buffer has only the sequence.
+type pduBuffer struct {
+	sequence accel.Sequence
+	done     func(error) // bound once
+
+	role   role
+	slot   *slot
+	buffer *socketBuffer
+	block  *block
+
+	next    *pduBuffer // in the output, and then among its slot's pinned PDUs
+	frame   pdu.Frame
+	start   int // in buffer, of what the socket has not taken
+	end     int
+	running bool
+	pinned  bool // some of it was sent without a copy
+}
+
+// role says what to do when a pduBuffer's sequence completes.
+type role uint8
+
+const (
+	roleSend role = iota
+	roleReceive
+	roleBounce
+)
+
+// takePDU returns a pduBuffer for the slot's command. It counts as a user of b, which may be nil.
+func (q *Queue) takePDU(r role, s *slot, b *socketBuffer) *pduBuffer {
+	p := reuse(&q.freePDUs)
+	if p.done == nil {
+		p.done = func(err error) { q.sequenceDone(p, err) }
+	}
+	p.role, p.slot, p.buffer, p.pinned = r, s, b, false
+	if b != nil {
+		b.users++
+	}
+	return p
+}
+
+func (q *Queue) freePDU(p *pduBuffer) {
+	if p.buffer != nil {
+		q.release(p.buffer)
+		p.buffer = nil
+	}
+	if p.block != nil {
+		blocks.Put(p.block)
+		p.block = nil
+	}
+	q.freePDUs = append(q.freePDUs, p)
+}
+
+// runSequence hands p to the accel driver. By the time it returns, p may be complete and freed.
+func (q *Queue) runSequence(p *pduBuffer) {
+	p.running = true
+	p.slot.running++
+	p.sequence.Finish(p.done)
+}
+
+func (q *Queue) sequenceDone(p *pduBuffer, err error) {
+	p.running = false
+	p.slot.running--
+	switch {
+	case q.err != nil:
+		q.freePDU(p)
+	case p.role == roleSend:
+		q.filled(p, err)
+	case p.role == roleReceive:
+		q.stored(p, err)
+	default:
+		q.bounceDone(p, err)
+	}
+}
+
+// reuse pops a free list, which grows to the most that was ever in use.
+func reuse[T any](free *[]*T) *T {
+	last := len(*free) - 1
+	if last < 0 {
+		return new(T)
+	}
+	item := (*free)[last]
+	*free = (*free)[:last]
+	return item
+}
