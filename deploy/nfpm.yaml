@@ -8,7 +8,7 @@ homepage: https://github.com/npid-project/npid
 license: Apache-2.0
 description: |-
   NVMe/TCP initiator offload for SmartNICs and IPUs
-  Shows hosts PCIe NVMe drives whose blocks lie, encrypted, on remote targets.
+  Gives hosts NVMe disks whose data is stored, encrypted, on remote targets.
 depends: [systemd]
 contents:
   - {src: "dist/${ARCH}/npid", dst: /usr/bin/npid, expand: true}
@@ -25,6 +25,8 @@ contents:
   # What the manual links to.
   - {src: deploy/npid.*, dst: /usr/share/doc/npid/deploy/}
   - {src: README.md, dst: /usr/share/doc/npid/README.md}
+  - {src: LICENSE, dst: /usr/share/doc/npid/LICENSE}
+  # Where Debian looks for the licence.
   - {src: LICENSE, dst: /usr/share/doc/npid/copyright}
 scripts:
   postinstall: deploy/scripts/postinstall

@@ -1,15 +1,21 @@
-# npid's settings. Each is shown with its default, or with an example where it
-# has none. Check a change with `npid check-config`, and apply it with
-# `systemctl restart npid`: hosts keep their disks.
+# npid's settings. Each is shown with its default, or with an example if it has
+# no default. To change one, remove the # before it and before its section.
+# Then run `npid check-config /etc/npid/npid.yaml` and `systemctl restart npid`.
+# Hosts keep their disks across a restart, but not across a stop.
+# Every key is described in /usr/share/doc/npid/docs/reference/configuration.md.
 
+# The state folder survives a reboot. Keep the run folder on tmpfs.
 #state_dir: /var/lib/npid
 #run_dir: /run/npid
+# How long a restart waits for commands in flight.
 #drain_timeout: 2s
 
 #log:
 #  level: info
 #  format: text
 
+# The management API. Anyone who can call it has full control. TCP addresses
+# other than loopback need the tls section, whose paths here are examples.
 #grpc:
 #  listen: [unix:/run/npid/npid.sock]
 #  group: npid
@@ -23,30 +29,38 @@
 #  listen: 127.0.0.1:9464
 #  pprof: false
 
+# The threads that serve I/O. cpus is an example: by default they are not pinned.
 #pollers:
 #  count: 1
 #  cpus: 2
 #  spin: 100us
 #  pool_size: 32MiB
 
+# Where data is copied, encrypted and checksummed: on the pollers (inline), or
+# on worker threads (lookaside). cpus is an example.
 #accel:
 #  driver: inline
 #  threshold: 32KiB
 #  workers: 1
 #  cpus: 3
 
+# Whether volumes' keys are stored, encrypted under a master key (wrapped), or
+# not stored (none). The files are examples: by default npid makes a master key
+# in the state folder.
 #keys:
 #  storage: wrapped
 #  master_key_file: /etc/npid/master.key
 #  previous_master_key_file: /etc/npid/master.key.old
 #  lock_unreadable: false
 
+# Devices are the NVMe drives that hosts see.
 #devices:
 #  max: 256
 #  transport: vfio-user
 #  max_queues: 16
 #  doorbells: auto
 
+# Volumes are the remote namespaces that are attached to devices.
 #volumes:
 #  max: 1024
 #  layout: plain64
@@ -56,6 +70,8 @@
 #  attach_timeout: 10s
 #  io_timeout: 27s
 
+# Connections to targets. Only the values under defaults are defaults. The rest
+# are examples.
 #fabric:
 #  hostnqn: nqn.2026-01.com.example:card-17
 #  defaults:
@@ -71,7 +87,9 @@
 #      interface: data0
 #      source: 192.0.2.17
 #    - subnqn: nqn.2026-01.com.example:array
-#      fence_time: 2s
+#      # Too short a fence_time can corrupt data. Leave it out unless you know
+#      # how soon this target ends the commands of a lost connection.
+#      fence_time: 20s
 #      auth:
 #        host_secret_file: /etc/npid/host.secret
 #        controller_secret_file: /etc/npid/array.secret
@@ -86,6 +104,8 @@
 #      addresses: [192.0.2.17/24]
 #      mtu: 9000
 
+# An example of plugging new devices into a running QEMU. Leave unplug off with
+# QEMU 11.1, which crashes when such a device is removed.
 #qmp:
 #  address: unix:/run/qemu/guest.qmp
 #  timeout: 15s

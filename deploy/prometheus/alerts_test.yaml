@@ -12,7 +12,7 @@ tests:
         alertname: NpidDown
         exp_alerts:
           - exp_labels: {severity: "critical", job: "npid", instance: "card"}
-            exp_annotations: {summary: "npid does not answer on card, so its hosts' I/O may be stalled."}
+            exp_annotations: {summary: "npid does not answer on card, so its hosts' I/O may be stalled. Read journalctl -u npid. Do not stop the service: that takes the hosts' disks away."}
   - interval: 1m
     input_series:
       - {series: 'npid_device_state{device="pf0vf0",state="failed"}', values: 0x9 1x10}
@@ -22,7 +22,7 @@ tests:
         alertname: NpidDeviceFailed
         exp_alerts:
           - exp_labels: {severity: "critical", device: "pf0vf0", state: "failed"}
-            exp_annotations: {summary: "Device pf0vf0 has stopped. npictl status says why."}
+            exp_annotations: {summary: "Device pf0vf0 has failed, and its host cannot use it. Run npictl status to see why."}
   - interval: 1m
     input_series:
       - {series: 'npid_volume_state{device="pf0vf0",volume="v",state="offline"}', values: 0x9 1x10}
@@ -33,7 +33,7 @@ tests:
         alertname: NpidVolumeUnavailable
         exp_alerts:
           - exp_labels: {severity: "critical", device: "pf0vf0", volume: "v", state: "offline"}
-            exp_annotations: {summary: "Volume v is offline, and its host cannot use it."}
+            exp_annotations: {summary: "Volume v is offline, and its host cannot use it. Run npictl status to see why."}
   - interval: 1m
     input_series:
       - {series: 'npid_volume_timeouts_total{device="pf0vf0",volume="v"}', values: 0x15 3x4}
@@ -43,7 +43,7 @@ tests:
         alertname: NpidVolumeTimeouts
         exp_alerts:
           - exp_labels: {severity: "critical", device: "pf0vf0", volume: "v"}
-            exp_annotations: {summary: "I/O to volume v failed because no path served it in time."}
+            exp_annotations: {summary: "I/O to volume v failed because no path to its target served it in time. npictl volume show gives each path's last error."}
   - interval: 1m
     input_series:
       - {series: 'npid_volume_unflushed_losses_total{device="pf0vf0",volume="v"}', values: 0x15 1x4}
@@ -53,7 +53,7 @@ tests:
         alertname: NpidUnflushedWritesAtRisk
         exp_alerts:
           - exp_labels: {severity: "warning", device: "pf0vf0", volume: "v"}
-            exp_annotations: {summary: "A target went away with unflushed writes of volume v. If it lost power, they are lost."}
+            exp_annotations: {summary: "A connection ended before the writes to volume v were flushed. If the target lost power, those writes may be lost, and the host has not been told."}
   - interval: 1m
     input_series:
       - {series: 'npid_path_up{device="pf0vf0",volume="v",path="p"}', values: 1x9 0x10}
@@ -63,7 +63,7 @@ tests:
         alertname: NpidPathDown
         exp_alerts:
           - exp_labels: {severity: "warning", device: "pf0vf0", volume: "v", path: "p"}
-            exp_annotations: {summary: "Volume v has lost its path to p."}
+            exp_annotations: {summary: "Volume v has lost its path to p. npictl volume show gives the path's last error."}
   - interval: 1m
     input_series:
       - {series: 'npid_path_reconnects_total{device="pf0vf0",volume="v",path="p"}', values: 0x9 1+1x10}
@@ -73,7 +73,7 @@ tests:
         alertname: NpidPathFlapping
         exp_alerts:
           - exp_labels: {severity: "warning", path: "p"}
-            exp_annotations: {summary: "The connection to p keeps breaking."}
+            exp_annotations: {summary: "The connection to p has reconnected more than 5 times in 10 minutes. Check the network and the target."}
   - interval: 1m
     input_series:
       - {series: 'npid_volume_digest_errors_total{device="pf0vf0",volume="v"}', values: 0x15 2x4}
@@ -83,7 +83,7 @@ tests:
         alertname: NpidDigestErrors
         exp_alerts:
           - exp_labels: {severity: "warning", device: "pf0vf0", volume: "v"}
-            exp_annotations: {summary: "Data of volume v was damaged on the network, and sent again."}
+            exp_annotations: {summary: "Data of volume v was damaged between the card and the target. npid retries such a command up to 3 times. Check the network."}
   - interval: 1m
     input_series:
       - {series: 'npid_poller_busy_seconds_total{poller="0"}', values: 0+10x9 148+58x10}
@@ -93,7 +93,7 @@ tests:
         alertname: NpidPollerSaturated
         exp_alerts:
           - exp_labels: {severity: "warning", poller: "0"}
-            exp_annotations: {summary: "Poller 0 is over 90% busy. Add pollers, or set limits."}
+            exp_annotations: {summary: "Poller 0 (an I/O thread) is over 90% busy. Raise pollers.count, or set rate limits."}
   - interval: 1m
     input_series:
       - {series: 'npid_pool_waits_total{poller="0"}', values: 0x9 5+5x10}
