@@ -56,6 +56,8 @@ type Poller struct {
 	jobs   []*Job
 	timers timerHeap
 
+	signaller signaller
+
 	stopping bool
 	stopped  chan struct{}
 
@@ -95,6 +97,7 @@ func Start(config Config) (*Poller, error) {
 	if err != nil {
 		return nil, err
 	}
+	_ = p.PrepareSignals() // Whoever needs signals asks again, and reports the error.
 	pinned := make(chan error)
 	go func() {
 		defer p.Close()
@@ -139,6 +142,7 @@ func (p *Poller) Stop() {
 // Close releases a poller that was driven with Turn.
 func (p *Poller) Close() {
 	p.accel.Close()
+	p.signaller.close()
 	p.events.close()
 	p.mailbox.close() // last, since other goroutines run the messages from here on
 	close(p.stopped)

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"unsafe"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/workload"
 	"github.com/npid-project/npid/npi/internal/crash"
@@ -194,7 +196,7 @@ func (d *daemon) superviseCrashes(t *testing.T, when ...int) (finish func() (kil
 			<-p.still
 			kills++
 			if s := p.server.Load(); s != nil {
-				s.release() // The kernel has few contexts for asynchronous I/O.
+				_ = unix.Close(s.listener)
 			}
 			var err error
 			d.store, err = d.store.Successor()

@@ -67,7 +67,7 @@ func newInterrupts(s *Server) *interrupts {
 // raise may be called on any poller.
 func (i *interrupts) raise(on *poller.Poller, vector int) {
 	if vector < len(i.vectors) && i.vectors[vector].armed.Load() {
-		i.server.signallers[on].signal(i.vectors[vector].fd)
+		on.Signal(i.vectors[vector].fd)
 	} else if i.intx.armed.Load() {
 		i.intxCheck.Kick()
 	}
@@ -75,7 +75,7 @@ func (i *interrupts) raise(on *poller.Poller, vector int) {
 
 func (i *interrupts) signal(l *line) {
 	if l.armed.Load() {
-		i.server.signallers[i.server.home].signal(l.fd)
+		i.server.home.Signal(l.fd)
 	}
 }
 

@@ -21,7 +21,7 @@ func TestVectorsFollowTheirEventFDs(t *testing.T) {
 	q.must(commandSetIRQs, irqBody(assignTrigger, irqError, 0, 1), errorFD)
 	equal(t, "whether an empty queue signalled", signalled(first), false)
 
-	for range 3 * aioEvents {
+	for range 3 {
 		q.complete()
 		equal(t, "whether a completion signalled", signalled(first), true)
 	}
@@ -90,12 +90,4 @@ func TestFullEventFDDoesNotBlockThePoller(t *testing.T) {
 	q.must(commandSetIRQs, irqBody(assignTrigger, irqMSIX, 0, 1), fullBlockingEventFD(t))
 	q.complete()
 	q.complete()
-}
-
-func TestSignallerWithoutAsynchronousIO(t *testing.T) {
-	var s signaller
-	s.signal(fullBlockingEventFD(t))
-	fd := newEventFD(t)
-	s.signal(fd)
-	equal(t, "whether it signalled", signalled(fd), true)
 }

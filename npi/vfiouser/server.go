@@ -39,15 +39,14 @@ type Options struct {
 
 // Server serves one function to one client at a time. No poller may call its methods.
 type Server struct {
-	function   *npi.Function
-	home       *poller.Poller
-	log        *zap.Logger
-	options    Options
-	path       string
-	store      store
-	signallers map[*poller.Poller]*signaller
-	listener   int
-	end        sync.Once
+	function *npi.Function
+	home     *poller.Poller
+	log      *zap.Logger
+	options  Options
+	path     string
+	store    store
+	listener int
+	end      sync.Once
 
 	// The rest belongs to the home poller.
 	state       *state
@@ -75,32 +74,23 @@ func Serve(f *npi.Function, path string, options Options) (*Server, error) {
 	if s.listener, err = openListener(path, s.store); err != nil {
 		return nil, fmt.Errorf("listen at %s: %w", path, err)
 	}
-	s.openSignallers(append([]*poller.Poller{s.home}, config.Pollers...))
+	failure := s.home.PrepareSignals()
+	for _, p := range config.Pollers {
+		failure = cmp.Or(failure, p.PrepareSignals())
+	}
+	if failure != nil {
+		s.log.Warn("signalling interrupts with plain writes, which a hostile client could block", zap.Error(failure))
+	}
 	s.home.Call(func() {
 		s.acceptTimer = s.home.NewTimer(func() { s.watch.Want(poller.Readable) })
 		s.watch, err = s.home.Watch(s.listener, 0, func(poller.Ready) { s.accept() })
 	})
 	if err != nil {
-		s.release()
+		_ = unix.Close(s.listener)
 		return nil, fmt.Errorf("listen at %s: %w", path, err)
 	}
 	s.adopt()
 	return s, nil
-}
-
-func (s *Server) openSignallers(pollers []*poller.Poller) {
-	s.signallers = map[*poller.Poller]*signaller{}
-	var failure error
-	for _, p := range pollers {
-		if s.signallers[p] == nil {
-			var err error
-			s.signallers[p], err = newSignaller()
-			failure = cmp.Or(failure, err)
-		}
-	}
-	if failure != nil {
-		s.log.Warn("signalling interrupts with plain writes, which a hostile client could block", zap.Error(failure))
-	}
 }
 
 // adopt carries on with a predecessor's client, or else clears up after it.
@@ -224,7 +214,7 @@ func (s *Server) Close() (err error) {
 		}
 		s.store.remove(nameListener)
 		_ = unix.Shutdown(s.listener, unix.SHUT_RDWR)
-		s.release()
+		_ = unix.Close(s.listener)
 	})
 	return err
 }
@@ -245,16 +235,9 @@ func (s *Server) Suspend(ctx context.Context) (err error) {
 		if c != nil {
 			c.release()
 		}
-		s.release()
+		_ = unix.Close(s.listener)
 	})
 	return err
-}
-
-func (s *Server) release() {
-	_ = unix.Close(s.listener)
-	for _, signaller := range s.signallers {
-		signaller.close()
-	}
 }
 
 // Status describes the function.

@@ -3,6 +3,10 @@ package vfiouser
 import (
 	"errors"
 	"fmt"
+	"os"
+	"strconv"
+
+	"golang.org/x/sys/unix"
 )
 
 func (c *connection) irqLayout(index uint32) (flags, count uint32) {
@@ -119,4 +123,14 @@ func (c *connection) assignEventFDs(r irqRequest) {
 		}
 		c.conclude(err)
 	})
+}
+
+func checkEventFDs(fds []int) error {
+	for _, fd := range fds {
+		// Without /proc the kernel still refuses to signal anything else.
+		if kind, err := os.Readlink("/proc/self/fd/" + strconv.Itoa(fd)); err == nil && kind != "anon_inode:[eventfd]" {
+			return fmt.Errorf("an interrupt's descriptor is no eventfd: %w", unix.EBADF)
+		}
+	}
+	return nil
 }

@@ -1,10 +1,9 @@
-package vfiouser
+package poller
 
 import (
 	"errors"
 	"fmt"
-	"os"
-	"strconv"
+	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -12,12 +11,15 @@ import (
 
 // signaller signals eventfds for one poller, without ever blocking.
 //
-// A plain write will not do. The client shares the open file, so it can clear
-// O_NONBLOCK and fill the counter, and the write would wait until it reads. But
-// the kernel never waits when it reports the end of an asynchronous I/O to an
-// eventfd. So a signal is an empty read from an empty file, with such a report.
+// A plain write could block: the host shares the open file, so it can clear
+// O_NONBLOCK and fill the counter. The kernel never blocks when it signals an
+// eventfd for a finished asynchronous I/O. So each signal is an asynchronous
+// read of no bytes, which names the eventfd for its completion.
 type signaller struct {
-	context uintptr // zero where the kernel has no asynchronous I/O
+	opening sync.Once
+	err     error
+
+	context uintptr // zero without asynchronous I/O
 	empty   int
 	unread  int // events
 
@@ -40,23 +42,30 @@ type aioRequest struct {
 	eventFD uint32
 }
 
-// newSignaller returns a usable signaller even with an error. That one checks
-// the counter before it writes, which a client could race with.
-func newSignaller() (*signaller, error) {
-	s := &signaller{}
+// PrepareSignals gives the poller its asynchronous I/O context, unless it has tried before. Start calls it.
+// It may block, so no poller may call it. Without the context, Signal checks an eventfd's counter and
+// then writes to it, and a host that fills the counter between the two blocks the poller.
+func (p *Poller) PrepareSignals() error {
+	s := &p.signaller
+	s.opening.Do(func() { s.err = s.open() })
+	return s.err
+}
+
+func (s *signaller) open() (err error) {
 	s.requests[0] = &s.request
-	var err error
 	if s.empty, err = unix.MemfdCreate("npid-empty", unix.MFD_CLOEXEC); err != nil {
-		return s, err
+		return fmt.Errorf("memfd_create: %w", err)
 	}
 	if _, _, errno := unix.Syscall(unix.SYS_IO_SETUP, aioEvents, uintptr(unsafe.Pointer(&s.context)), 0); errno != 0 {
 		_ = unix.Close(s.empty)
-		return s, fmt.Errorf("io_setup: %w", errno)
+		return fmt.Errorf("io_setup: %w", errno)
 	}
-	return s, nil
+	return nil
 }
 
-func (s *signaller) signal(eventFD int) {
+// Signal adds one to an eventfd that a host shares, such as an interrupt's. See PrepareSignals.
+func (p *Poller) Signal(eventFD int) {
+	s := &p.signaller
 	if s.context == 0 {
 		writeIfRoom(eventFD)
 		return
@@ -89,18 +98,9 @@ func writeIfRoom(eventFD int) {
 }
 
 func (s *signaller) close() {
+	s.opening.Do(func() {}) // Nobody may open it from now on.
 	if s.context != 0 {
 		_ = unix.Close(s.empty)
-		go unix.Syscall(unix.SYS_IO_DESTROY, s.context, 0, 0) //nolint:errcheck // It only takes long.
+		go unix.Syscall(unix.SYS_IO_DESTROY, s.context, 0, 0) //nolint:errcheck // It cannot fail, but it is slow.
 	}
-}
-
-func checkEventFDs(fds []int) error {
-	for _, fd := range fds {
-		// Without /proc the kernel still refuses to signal anything else.
-		if kind, err := os.Readlink("/proc/self/fd/" + strconv.Itoa(fd)); err == nil && kind != "anon_inode:[eventfd]" {
-			return fmt.Errorf("an interrupt's descriptor is no eventfd: %w", unix.EBADF)
-		}
-	}
-	return nil
 }
