@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
 )
@@ -78,7 +79,7 @@ func (s *Subsystem) NewController(home *poller.Poller, config ControllerConfig) 
 	if c.state.version == 0 {
 		c.state.createdUnix = time.Now().Unix()
 		c.forgetHost()
-		c.state.version = stateVersion
+		commit.Store32(&c.state.version, stateVersion)
 	}
 	c.applyCachePolicy()
 	c.noticeChanges(0)

@@ -3,6 +3,7 @@ package nvmf
 import (
 	"slices"
 
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -84,7 +85,8 @@ func (c *Controller) unpark(r *Request) {
 }
 
 func (c *Controller) raise(event nvme.AsyncEvent) {
-	c.state.events.pending[slices.Index(eventLogs[:], event.LogPage())] = event
+	pending := &c.state.events.pending[slices.Index(eventLogs[:], event.LogPage())]
+	commit.Store32((*uint32)(pending), uint32(event))
 	c.deliverEvents()
 }
 
@@ -129,7 +131,7 @@ func (c *Controller) noticeChanges(changed namespaceSet) {
 			changed |= 1 << i
 		}
 	}
-	e.changed |= changed
+	commit.Store64(&e.changed, e.changed|changed)
 	enabled := c.state.features.eventConfig
 	if changed != 0 && enabled&nvme.NoticeNamespaceChanged != 0 {
 		c.raise(nvme.EventNamespaceChanged)

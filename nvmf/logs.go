@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -100,7 +101,7 @@ func (c *Controller) logEntry(entry nvme.ErrorEntry, status nvme.Status) {
 	state := c.state
 	entry.Count = state.errorCount + 1
 	state.errors[entry.Count%errorLogEntries] = entry
-	state.errorCount = entry.Count
+	commit.Store64(&state.errorCount, entry.Count)
 	if code := status.Code(); code == nvme.WriteFault || code == nvme.UnrecoveredReadError {
 		state.mediaErrors++
 	}
