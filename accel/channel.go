@@ -1,6 +1,10 @@
 package accel
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/npid-project/npid/internal/list"
+)
 
 // Channel is one goroutine's access to a driver and a pool of buffers.
 type Channel struct {
@@ -9,9 +13,9 @@ type Channel struct {
 	thresholdBytes int
 	pending        int // sequences that the context holds
 
-	collecting  bool      // the context's Poll or Drain is running
-	first, last *Sequence // those that have run, and await their callbacks
-	wake        func()
+	collecting bool                // the context's Poll or Drain is running
+	finished   list.List[Sequence] // those that have run, and await their callbacks
+	wake       func()
 
 	stats       []*DriverStats
 	driverStats *DriverStats
@@ -94,7 +98,7 @@ func (c *Channel) submit(s *Sequence) {
 		}
 	}
 	c.driverStats.add(s, given)
-	s.held = given
+	s.inFlight = given
 	c.pending++
 	c.context.Submit(s)
 }
@@ -121,17 +125,12 @@ func (c *Channel) complete(s *Sequence, err error) {
 		return
 	}
 	s.err = err
-	if c.first == nil {
-		c.first = s
-	} else {
-		c.last.next = s
-	}
-	c.last = s
+	c.finished.Push(&s.node, s)
 }
 
 func (s *Sequence) deliver(err error) {
 	done := s.done
-	s.done, s.next, s.err = nil, nil, nil
+	s.done, s.err = nil, nil
 	done(err)
 }
 
@@ -146,13 +145,10 @@ func (c *Channel) Poll() int {
 }
 
 func (c *Channel) deliverAll() (delivered int) {
-	for c.first != nil {
-		s := c.first
-		c.first = s.next
+	for s := c.finished.Pop(); s != nil; s = c.finished.Pop() {
 		s.deliver(s.err)
 		delivered++
 	}
-	c.last = nil
 	return delivered
 }
 

@@ -42,22 +42,22 @@ func (s spy) Submit(sequence *accel.Sequence) {
 // late is a driver whose Drain leaves completing to the next Poll, and which only digests.
 type late struct {
 	accel.Driver
-	held []*accel.Sequence
+	pending []*accel.Sequence
 }
 
 func (*late) Supports(op accel.Op) bool            { return op == accel.OpCRC32C }
 func (l *late) Open(func()) (accel.Context, error) { return l, nil }
-func (l *late) Submit(s *accel.Sequence)           { l.held = append(l.held, s) }
+func (l *late) Submit(s *accel.Sequence)           { l.pending = append(l.pending, s) }
 func (*late) Drain()                               {}
 func (*late) Close()                               {}
 
 func (l *late) Poll() int {
-	held := l.held
-	l.held = nil
-	for _, s := range held {
+	pending := l.pending
+	l.pending = nil
+	for _, s := range pending {
 		s.Complete(crc32.Checksum(s.Buffer(), crc32.MakeTable(crc32.Castagnoli)), nil)
 	}
-	return len(held)
+	return len(pending)
 }
 
 type broken struct{ accel.Driver }

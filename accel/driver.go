@@ -80,10 +80,10 @@ func (s *Sequence) stepsOf(some stages) []Op {
 // Steps lists the operations in the order in which they run. While a driver
 // holds the sequence, they are those that it must run.
 func (s *Sequence) Steps() []Op {
-	if s.held == 0 {
+	if s.inFlight == 0 {
 		return s.steps[:s.count]
 	}
-	return s.stepsOf(s.held)
+	return s.stepsOf(s.inFlight)
 }
 
 // Reversed reports whether data flows from the bound buffer to the region.
@@ -103,12 +103,12 @@ func (s *Sequence) WantCRC32C() (want uint32, checked bool) { return s.wantCRC, 
 
 // Complete hands the sequence back from its driver, with its digest if the driver ran that step.
 func (s *Sequence) Complete(crc uint32, err error) {
-	if s.held == 0 {
+	if s.inFlight == 0 {
 		panic("accel: sequence completed twice")
 	}
-	if s.held&digestStage != 0 {
+	if s.inFlight&digestStage != 0 {
 		s.crc = crc
 	}
-	s.held = 0
+	s.inFlight = 0
 	s.channel.complete(s, err)
 }

@@ -26,7 +26,7 @@ func (*inlineContext) Drain()    {}
 func (*inlineContext) Close()    {}
 
 func (c *inlineContext) Submit(s *Sequence) {
-	err := c.run(s, s.held)
+	err := c.run(s, s.inFlight)
 	s.Complete(s.crc, err)
 }
 
@@ -58,7 +58,7 @@ func (w *software) run(s *Sequence, some stages) (err error) {
 	return nil
 }
 
-// toBuffer fills the bound buffer piece by piece, and digests each while it is in the cache.
+// toBuffer fills the bound buffer chunk by chunk, and digests each while it is in the cache.
 func (w *software) toBuffer(s *Sequence, digests bool) error {
 	source := s.region.seek(s.regionOffset)
 	var crc uint32

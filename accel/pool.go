@@ -1,8 +1,11 @@
 package accel
 
 import (
+	"bytes"
 	"math/bits"
-	"slices"
+
+	"github.com/npid-project/npid/internal/invariants"
+	"github.com/npid-project/npid/internal/list"
 )
 
 const (
@@ -17,11 +20,12 @@ const (
 // on demand, and gives out the most recently used buffer, which is the likeliest to be in the cache.
 type Pool struct {
 	free       [bufferClasses][][]byte
-	waiters    []*Waiter
+	waiters    list.List[Waiter]
 	limitBytes int
 	ownedBytes int
 	returned   bool // a buffer came back since the waiters last ran
 	stats      PoolStats
+	inUse      map[*byte]bool // of every buffer that the pool owns; only with invariants
 }
 
 // PoolStats describes the use of a Pool.
@@ -32,10 +36,10 @@ type PoolStats struct {
 	Waits      uint64
 }
 
-// Waiter is a place in the line for a Pool. Resume should try Get again.
+// Waiter is a place in the wait queue of a Pool. Resume should try Get again.
 type Waiter struct {
-	Resume  func()
-	waiting bool
+	Resume func()
+	node   list.Node[Waiter]
 }
 
 func classOf(size int) int { return bits.Len(uint(max(size, 1)-1) >> minBufferShift) }
@@ -47,6 +51,9 @@ func (p *Pool) Get(size int) []byte {
 		return nil
 	}
 	buffer := p.pop(class)
+	if invariants.Enabled {
+		p.checkGet(buffer)
+	}
 	p.use(cap(buffer))
 	return buffer[:size]
 }
@@ -57,9 +64,37 @@ func (p *Pool) Put(buffer []byte) {
 	if cap(buffer) != 1<<(minBufferShift+class) {
 		panic("accel: buffer is not from a pool")
 	}
+	if invariants.Enabled {
+		p.checkPut(buffer)
+	}
 	p.free[class] = append(p.free[class], buffer)
 	p.stats.UsedBytes -= cap(buffer)
 	p.returned = true
+}
+
+// poison fills free buffers, so that a late reader gets wrong data and a late writer is caught.
+const poison = 0xdb
+
+func (p *Pool) checkGet(buffer []byte) {
+	buffer = buffer[:cap(buffer)]
+	if _, reused := p.inUse[&buffer[0]]; reused && bytes.Count(buffer, []byte{poison}) != len(buffer) {
+		panic("accel: buffer was written after Put")
+	}
+	if p.inUse == nil {
+		p.inUse = make(map[*byte]bool)
+	}
+	p.inUse[&buffer[0]] = true
+}
+
+func (p *Pool) checkPut(buffer []byte) {
+	buffer = buffer[:cap(buffer)]
+	if !p.inUse[&buffer[0]] {
+		panic("accel: buffer was put twice, or is another pool's")
+	}
+	p.inUse[&buffer[0]], buffer[0] = false, poison
+	for filled := 1; filled < len(buffer); filled *= 2 {
+		copy(buffer[filled:], buffer[:filled])
+	}
 }
 
 func (p *Pool) pop(class int) []byte {
@@ -84,7 +119,9 @@ func (p *Pool) grow(class int) bool {
 func (p *Pool) own(size int) {
 	for class := range p.free {
 		for p.ownedBytes+size > p.limitBytes && len(p.free[class]) > 0 {
-			p.ownedBytes -= cap(p.pop(class))
+			buffer := p.pop(class)
+			p.ownedBytes -= cap(buffer)
+			delete(p.inUse, &buffer[:1][0])
 		}
 	}
 	p.ownedBytes += size
@@ -115,36 +152,24 @@ func (p *Pool) use(size int) {
 
 // Wait has w resumed, once, from a Poll after the next Put.
 func (p *Pool) Wait(w *Waiter) {
-	if !w.waiting {
-		w.waiting = true
-		p.waiters = append(p.waiters, w)
+	if !w.node.Linked() {
+		p.waiters.Push(&w.node, w)
 		p.stats.Waits++
 	}
 }
 
-// Leave takes w out of the line, if it is there.
-func (p *Pool) Leave(w *Waiter) {
-	if w.waiting {
-		w.waiting = false
-		at := slices.Index(p.waiters, w)
-		p.waiters[at] = nil
-	}
-}
+// Leave takes w out of the wait queue, if it is there.
+func (p *Pool) Leave(w *Waiter) { p.waiters.Remove(&w.node) }
 
 func (p *Pool) resumeWaiters() (resumed int) {
 	if !p.returned {
 		return 0
 	}
 	p.returned = false
-	line := len(p.waiters) // Those who wait again join behind this mark.
-	for i := range line {
-		if w := p.waiters[i]; w != nil {
-			p.waiters[i], w.waiting = nil, false
-			w.Resume()
-			resumed++
-		}
+	// Those who wait again join behind this count.
+	for count := p.waiters.Len(); resumed < count && p.waiters.Len() > 0; resumed++ {
+		p.waiters.Pop().Resume()
 	}
-	p.waiters = slices.Delete(p.waiters, 0, line)
 	return resumed
 }
 

@@ -12,14 +12,14 @@ func TestPoolIsBoundedAndNeverSharesABuffer(t *testing.T) {
 	const limit = 4 * accel.MaxBufferBytes
 	pool := newChannel(t, accel.Inline(), limit).Pool()
 	r := rand.New(rand.NewPCG(1, 2))
-	var held [][]byte
+	var inUse [][]byte
 	used, peak := 0, 0
 	for range 3000 {
-		if len(held) > 0 && r.IntN(5) < 2 {
-			at := r.IntN(len(held))
-			used -= cap(held[at])
-			pool.Put(held[at][:r.IntN(len(held[at]))])
-			held = slices.Delete(held, at, at+1)
+		if len(inUse) > 0 && r.IntN(5) < 2 {
+			at := r.IntN(len(inUse))
+			used -= cap(inUse[at])
+			pool.Put(inUse[at][:r.IntN(len(inUse[at]))])
+			inUse = slices.Delete(inUse, at, at+1)
 			continue
 		}
 		class := 4096 << r.IntN(7)
@@ -31,10 +31,10 @@ func TestPoolIsBoundedAndNeverSharesABuffer(t *testing.T) {
 		if buffer == nil {
 			continue
 		}
-		if len(buffer) != size || slices.ContainsFunc(held, func(b []byte) bool { return &b[0] == &buffer[0] }) {
+		if len(buffer) != size || slices.ContainsFunc(inUse, func(b []byte) bool { return &b[0] == &buffer[0] }) {
 			t.Fatalf("Get(%d) gave %d bytes, or a buffer in use", size, len(buffer))
 		}
-		held, used = append(held, buffer), used+class
+		inUse, used = append(inUse, buffer), used+class
 		peak = max(peak, used)
 	}
 	if got, want := pool.Stats(), (accel.PoolStats{LimitBytes: limit, UsedBytes: used, PeakBytes: peak}); got != want {

@@ -3,6 +3,8 @@ package accel
 import (
 	"errors"
 	"slices"
+
+	"github.com/npid-project/npid/internal/list"
 )
 
 // Ways in which a sequence can fail, besides ErrUnmapped and ErrFault.
@@ -34,7 +36,7 @@ type Sequence struct {
 	done    func(error) // set from Finish until it is called
 	cipher  Cipher
 
-	next *Sequence // in the channel's line of those that have run
+	node list.Node[Sequence] // among the channel's finished
 	err  error
 
 	size         int
@@ -45,7 +47,7 @@ type Sequence struct {
 	steps    [3]Op
 	count    uint8
 	cipherOp Op
-	held     stages // what the driver has been given, and has not completed
+	inFlight stages // what the driver has been given, and has not completed
 	after    stages // what software runs once the driver is done
 	digests  bool
 	checks   bool
@@ -61,7 +63,7 @@ func (s *Sequence) Begin(channel *Channel, size int) {
 
 // BeginSlice makes s the steps of whole so far, over size of its bytes from
 // offset on. With a cipher step both are whole blocks. whole stays as it is,
-// so a device can run it in pieces, and again after a failure.
+// so a device can run it in chunks, and again after a failure.
 func (s *Sequence) BeginSlice(whole *Sequence, offset, size int) {
 	s.mustBeIdle()
 	if whole.reversed || whole.digests || offset < 0 || size < 0 || offset+size > whole.size {
@@ -69,7 +71,7 @@ func (s *Sequence) BeginSlice(whole *Sequence, offset, size int) {
 	}
 	*s = *whole
 	s.buffer, s.done, s.size = nil, nil, size
-	s.next, s.err, s.held, s.after = nil, nil, 0, 0
+	s.node, s.err, s.inFlight, s.after = list.Node[Sequence]{}, nil, 0, 0
 	s.regionOffset += offset
 	if s.cipherOp != 0 {
 		if (offset|size)&(s.cipher.BlockBytes-1) != 0 {
@@ -156,6 +158,9 @@ func (s *Sequence) Finish(done func(error)) {
 // Abort makes a later Finish fail with ErrAborted and touch no memory. So do
 // slices taken from now on. What a driver already holds runs to its end.
 func (s *Sequence) Abort() { s.aborted = true }
+
+// BegunOn reports whether the sequence belongs to channel.
+func (s *Sequence) BegunOn(channel *Channel) bool { return s.channel == channel }
 
 // Size is the number of bytes that the sequence moves.
 func (s *Sequence) Size() int { return s.size }

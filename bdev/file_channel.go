@@ -149,9 +149,9 @@ func (c *fileChannel) Cancel(r *Request) {
 		r.Done(nvme.AbortRequested)
 		return
 	}
-	t, held := r.Holder.(*fileTask)
+	t, started := r.Holder.(*fileTask)
 	r.Holder = nil
-	if !held || t.buffer != nil {
+	if !started || t.buffer != nil {
 		return // finishTransfer will see to it.
 	}
 	t.mu.Lock()
@@ -161,4 +161,7 @@ func (c *fileChannel) Cancel(r *Request) {
 	r.Done(nvme.AbortRequested)
 }
 
-func (c *fileChannel) Close() { c.poller.Accel().Pool().Leave(&c.waiter) }
+func (c *fileChannel) Close() {
+	c.waiting.mustBeEmpty()
+	c.poller.Accel().Pool().Leave(&c.waiter)
+}

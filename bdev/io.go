@@ -137,6 +137,9 @@ func (io *IO) plan() nvme.Status {
 	case io.Op == OperationFlush:
 		return nvme.Success
 	case io.Op < OperationWriteZeroes:
+		if invariants.Enabled && io.Blocks > 0 && !io.Data().BegunOn(c.poller.Accel()) {
+			panic("bdev: IO submitted to another poller's channel")
+		}
 		if io.Op == OperationCompare && io.Blocks > c.maxBlocks() {
 			return nvme.InvalidField | nvme.DoNotRetry
 		}

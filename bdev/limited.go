@@ -103,6 +103,7 @@ func (c *limitedChannel) Cancel(r *Request) {
 
 func (c *limitedChannel) Close() {
 	for i := range c.queues {
+		c.queues[i].waiting.mustBeEmpty()
 		c.queues[i].timer.Stop()
 	}
 	c.below.Close()

@@ -25,7 +25,7 @@ func (instantChannel) Close()            {}
 
 // stream keeps requests of one kind waiting on a channel. Each goes again in the turn after it completes.
 type stream struct {
-	idle      []*Request
+	all, idle []*Request
 	completed int
 }
 
@@ -38,7 +38,7 @@ func newStream(p *poller.Poller, op Op, depth int) *stream {
 			s.completed++
 			s.idle = append(s.idle, r)
 		}
-		s.idle = append(s.idle, r)
+		s.all, s.idle = append(s.all, r), append(s.idle, r)
 	}
 	return s
 }
@@ -65,7 +65,13 @@ func (w *world) user(limiters ...*Limiter) *user {
 
 func (w *world) stream(op Op, depth int, limiters ...*Limiter) {
 	u := w.user(limiters...)
-	w.users, w.streams = append(w.users, u), append(w.streams, newStream(u.poller, op, depth))
+	s := newStream(u.poller, op, depth)
+	w.users, w.streams = append(w.users, u), append(w.streams, s)
+	w.Cleanup(func() {
+		for _, r := range s.all {
+			u.channel.Cancel(r)
+		}
+	})
 }
 
 func (w *world) run(duration time.Duration) {
@@ -174,7 +180,7 @@ func TestCancelledRequestGivesItsTurnBack(t *testing.T) {
 	equal(t, "status of the last", u.wait(calls[3]), nvme.Success)
 }
 
-func TestReplayedWriteIsNotHeld(t *testing.T) {
+func TestReplayedWriteIsNotDelayed(t *testing.T) {
 	u := (&world{TB: t}).user(limiterOf(Limits{WriteOps: 1}))
 	u.submit(newCall(OpWrite, 0, nil))
 	replayed := newCall(OpWrite, 0, nil)

@@ -1,6 +1,9 @@
 package bdev
 
-import "github.com/npid-project/npid/internal/list"
+import (
+	"github.com/npid-project/npid/internal/invariants"
+	"github.com/npid-project/npid/internal/list"
+)
 
 // Queue holds waiting requests. It never allocates, and a request is in at most one.
 type Queue struct{ requests list.List[Request] }
@@ -13,3 +16,9 @@ func (q *Queue) Push(r *Request) { q.requests.Push(&r.queued, r) }
 
 // Remove takes r out, and reports whether it was in this queue.
 func (q *Queue) Remove(r *Request) bool { return q.requests.Remove(&r.queued) }
+
+func (q *Queue) mustBeEmpty() {
+	if invariants.Enabled && q.Front() != nil {
+		panic("bdev: channel closed with requests in it")
+	}
+}

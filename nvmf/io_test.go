@@ -194,7 +194,7 @@ func TestCompare(t *testing.T) {
 		}
 		compares = append(compares, g.io(blockCommand(nvme.OpCompare, 5, blocks), other))
 	}
-	equal(t, "reads at once", g.devices[0].Held(), 4)
+	equal(t, "reads at once", g.devices[0].Stalled(), 4)
 	compares[0].Cancel()
 	compares[10].Cancel()
 	g.devices[0].Resume()
@@ -249,8 +249,8 @@ func TestAReplayTellsTheDeviceOfAllThatThePredecessorMayHaveChanged(t *testing.T
 		unbounded bool
 	}{
 		"write":                   {newExchange(blockCommand(nvme.OpWrite, 0, 1), dirty(blockBytes)), false},
-		"zeroes in one piece":     {newExchange(blockCommand(nvme.OpWriteZeroes, 0, 256), nil), false},
-		"zeroes in two pieces":    {newExchange(blockCommand(nvme.OpWriteZeroes, 0, 257), nil), true},
+		"zeroes in one request":   {newExchange(blockCommand(nvme.OpWriteZeroes, 0, 256), nil), false},
+		"zeroes in two requests":  {newExchange(blockCommand(nvme.OpWriteZeroes, 0, 257), nil), true},
 		"one range":               {newExchange(deallocate(one)), false},
 		"two ranges":              {newExchange(deallocate(one, two)), true},
 		"data that is unmapped":   {unmapped(newExchange(blockCommand(nvme.OpWrite, 0, 1), nil)), true},

@@ -245,7 +245,7 @@ func TestNamespacesComeAndGoUnderIO(t *testing.T) {
 		}
 		if round%2 == 0 {
 			device.Stall()
-			for device.Held() < 4 {
+			for device.Stalled() < 4 {
 				runtime.Gosched()
 			}
 		}

@@ -143,7 +143,7 @@ func (s *Subsystem) AddDisk(nsid uint32, id [16]byte, disk *bdev.Disk) error {
 		}
 	}
 	s.namespaces[nsid-1].Store(&namespace{nsid: nsid, id: id, disk: disk})
-	s.announce(1 << (nsid - 1))
+	s.notify(1 << (nsid - 1))
 	return nil
 }
 
@@ -155,12 +155,12 @@ func (s *Subsystem) RemoveNamespace(nsid uint32) error {
 	if s.namespace(nsid) == nil {
 		return fmt.Errorf("%w: NSID %d", ErrNoNamespace, nsid)
 	}
-	s.withdraw(nsid)
-	s.announce(1 << (nsid - 1))
+	s.deactivate(nsid)
+	s.notify(1 << (nsid - 1))
 	return nil
 }
 
-func (s *Subsystem) withdraw(nsid uint32) {
+func (s *Subsystem) deactivate(nsid uint32) {
 	ns := s.namespaces[nsid-1].Swap(nil)
 	for _, g := range s.allGroups() {
 		g.poller.Post(func() { g.channels[nsid-1] = channel{} })
@@ -173,12 +173,12 @@ func (s *Subsystem) withdraw(nsid uint32) {
 func (s *Subsystem) NamespaceChanged(nsid uint32) {
 	if ns := s.namespace(nsid); ns != nil {
 		ns.disk.Refresh()
-		s.announce(0)
+		s.notify(0)
 	}
 }
 
-// announce has each controller look for changes, and count those in the mask as changed in any case.
-func (s *Subsystem) announce(changed namespaceSet) {
+// notify has each controller look for changes, and count those in the mask as changed in any case.
+func (s *Subsystem) notify(changed namespaceSet) {
 	s.mu.Lock()
 	controllers := slices.Collect(maps.Keys(s.controllers))
 	s.mu.Unlock()
@@ -194,7 +194,7 @@ func (s *Subsystem) Close() {
 	defer s.changing.Unlock()
 	s.closed = true
 	for _, ns := range s.active() {
-		s.withdraw(ns.nsid)
+		s.deactivate(ns.nsid)
 	}
 }
 

@@ -56,26 +56,26 @@ func testEveryChainAndCut(r *rig) {
 	r.run(r.newJob(write, accel.MaxBufferBytes), r.newJob(read, accel.MaxBufferBytes))
 }
 
-// A device runs a sequence in pieces, and runs a piece again after a failure.
+// A device runs a sequence in chunks, and runs a chunk again after a failure.
 func testSlices(r *rig) {
 	for _, s := range []shape{write, read} {
 		j := r.newJob(s, 8*accel.MaxBlockBytes)
 		var whole accel.Sequence
 		j.appendUpperSteps(&whole, r.channel)
-		var pieces []*job
+		var chunks []*job
 		for _, cut := range [][2]int{{5, 8}, {0, 1}, {1, 5}, {1, 5}} {
 			from, to := cut[0]*accel.MaxBlockBytes, cut[1]*accel.MaxBlockBytes
-			piece := new(job)
-			piece.sequence.BeginSlice(&whole, from, to-from)
+			chunk := new(job)
+			chunk.sequence.BeginSlice(&whole, from, to-from)
 			if s.reversed {
-				piece.sequence.Reverse()
+				chunk.sequence.Reverse()
 			}
-			piece.sequence.Bind(j.buffer[from:to])
-			r.finish(piece)
-			r.await(piece)
-			pieces = append(pieces, piece)
+			chunk.sequence.Bind(j.buffer[from:to])
+			r.finish(chunk)
+			r.await(chunk)
+			chunks = append(chunks, chunk)
 		}
-		if slices.ContainsFunc(pieces, func(p *job) bool { return p.err != nil }) || !j.memoryIsRight() {
+		if slices.ContainsFunc(chunks, func(p *job) bool { return p.err != nil }) || !j.memoryIsRight() {
 			r.Errorf("%+v in slices failed, or differs from the whole", s)
 		}
 	}
@@ -98,7 +98,7 @@ func testUnmapped(r *rig) {
 		if !s.copies {
 			continue
 		}
-		for _, spoil := range []func(*job){
+		for _, corrupt := range []func(*job){
 			func(j *job) { j.region = accel.Region{} },
 			func(j *job) { j.region.Extents[len(j.region.Extents)-1].Length-- },
 			func(j *job) { j.region.Extents[len(j.region.Extents)/2].Address = 1 << 63 },
@@ -107,7 +107,7 @@ func testUnmapped(r *rig) {
 		} {
 			j := r.newJob(s, 8<<10)
 			j.region = j.scattered
-			spoil(j)
+			corrupt(j)
 			r.fail(j, accel.ErrUnmapped)
 			if s.cipher == accel.OpEncrypt && !s.reversed && holdsAnyOf(j.buffer, j.input) {
 				r.Errorf("%+v left plaintext in the bound buffer", s)

@@ -40,7 +40,7 @@ type command struct {
 
 	data     []byte // what the SGL describes
 	buffer   []byte // from the connection's pool
-	spill    []byte // keeps in-capsule data that outlives the receive buffer
+	bounce   []byte // keeps in-capsule data that outlives the receive buffer
 	received int
 
 	sglStatus nvme.Status // reported only if the command turns out to have data
@@ -176,8 +176,8 @@ func (m *command) executeInPlace(data []byte) {
 	if m.buffer != nil {
 		m.data = m.buffer[:copy(m.buffer, data)]
 	} else {
-		m.spill = append(m.spill[:0], data...)
-		m.data = m.spill
+		m.bounce = append(m.bounce[:0], data...)
+		m.data = m.bounce
 	}
 	m.Region.Bytes = m.data
 }

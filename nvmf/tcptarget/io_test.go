@@ -37,9 +37,9 @@ func writeMany(g *rig, p *peer, nsid uint32, inCapsuleBytes int, stall bool) {
 			continue
 		}
 		r2t := p.ask(command(nvme.OpWrite, i, len(data)), len(data))
-		for piece := range slices.Chunk(data, p.limit) {
-			stream = append(stream, p.dataPDU(r2t, piece)...)
-			r2t.Offset += uint32(len(piece))
+		for chunk := range slices.Chunk(data, p.limit) {
+			stream = append(stream, p.dataPDU(r2t, chunk)...)
+			r2t.Offset += uint32(len(chunk))
 		}
 	}
 	for len(stream) > 0 {
@@ -48,7 +48,7 @@ func writeMany(g *rig, p *peer, nsid uint32, inCapsuleBytes int, stall bool) {
 		stream = stream[n:]
 	}
 	if stall {
-		eventually(g, "the device holds every write", func() bool { return g.device.Held() == len(written) })
+		eventually(g, "the device holds every write", func() bool { return g.device.Stalled() == len(written) })
 		g.device.Resume()
 	}
 	for range written {
@@ -115,7 +115,7 @@ func TestHostThatStopsReadingHoldsUpOnlyItself(t *testing.T) {
 		slow.write(slow.capsule(withTransfer(blockCommand(nvme.OpRead, cid, 0, longest), longest), nil))
 	}
 	slow.run(nvme.Command{Opcode: 0x70}) // Its response shows that the reads have arrived.
-	equal(t, "bytes of buffers in use", g.device.Held()*longest, 4<<20)
+	equal(t, "bytes of buffers in use", g.device.Stalled()*longest, 4<<20)
 	g.device.Resume()
 	equal(t, "the neighbour's data is right", bytes.Equal(neighbour.fetch(blockCommand(nvme.OpRead, 0, 0, longest), longest), data), true)
 

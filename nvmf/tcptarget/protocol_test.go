@@ -62,7 +62,7 @@ func TestBreachEarnsATerminationRequest(t *testing.T) {
 			admin, p := g.associate(bothDigests)
 			p.write(test.breach(g, p))
 			p.expectTermination(test.want)
-			equal(t, "commands left with the device", g.device.Held(), 0)
+			equal(t, "commands left with the device", g.device.Stalled(), 0)
 			admin.ok(admin.run(keepAlive))
 		})
 	}

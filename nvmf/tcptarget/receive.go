@@ -21,7 +21,7 @@ const (
 	readsPerTurn   = 8
 )
 
-// receiver keeps each PDU in one piece, so that its data can be used where it lies.
+// receiver keeps each PDU contiguous, so that its data can be used where it lies.
 type receiver struct {
 	framing    pdu.Framing
 	buffer     []byte
@@ -32,9 +32,9 @@ type receiver struct {
 
 // room returns where to read to. It stops just after a long PDU, so that the next starts near the front.
 func (r *receiver) room() []byte {
-	if held := r.end - r.start; held <= cheapMoveBytes || r.start > r.window {
+	if unparsed := r.end - r.start; unparsed <= cheapMoveBytes || r.start > r.window {
 		copy(r.buffer, r.buffer[r.start:r.end])
-		r.start, r.end = 0, held
+		r.start, r.end = 0, unparsed
 	}
 	limit := max(r.window, r.start+r.need+lookaheadBytes)
 	if limit > len(r.buffer) {

@@ -265,9 +265,9 @@ func (p *peer) ask(command nvme.Command, length int) pdu.Transfer {
 }
 
 func (p *peer) answer(r2t pdu.Transfer, data []byte) {
-	for piece := range slices.Chunk(data, p.limit) {
-		p.write(p.dataPDU(r2t, piece))
-		r2t.Offset += uint32(len(piece))
+	for chunk := range slices.Chunk(data, p.limit) {
+		p.write(p.dataPDU(r2t, chunk))
+		r2t.Offset += uint32(len(chunk))
 	}
 }
 

@@ -88,7 +88,7 @@ func TestConnectIsRefused(t *testing.T) {
 func (g *rig) stallWrite(queue *peer) {
 	g.device.Stall()
 	queue.write(queue.capsule(blockCommand(nvme.OpWrite, 0, 0, blockBytes), noise(1, blockBytes)))
-	eventually(g, "the device holds the write", func() bool { return g.device.Held() == 1 })
+	eventually(g, "the device holds the write", func() bool { return g.device.Stalled() == 1 })
 }
 
 func TestControllerEndsWithItsWrites(t *testing.T) {
@@ -107,7 +107,7 @@ func TestControllerEndsWithItsWrites(t *testing.T) {
 			admin.write(admin.capsule(requestEvent, nil))
 			g.stallWrite(queue)
 			end(g)
-			equal(t, "writes left", g.device.Held(), 0)
+			equal(t, "writes left", g.device.Stalled(), 0)
 			equal(t, "hosts left", len(g.server.Hosts(subsystemNQN)), 0)
 			admin.expectEnd()
 			queue.expectEnd()
@@ -128,7 +128,7 @@ func TestSilentOrDepartedHostLosesItsQueues(t *testing.T) {
 			g.stallWrite(queue)
 			leave(admin)
 			queue.expectEnd()
-			eventually(t, "the write is cancelled", func() bool { return g.device.Held() == 0 })
+			eventually(t, "the write is cancelled", func() bool { return g.device.Stalled() == 0 })
 		})
 	}
 }
@@ -140,7 +140,7 @@ func TestResetEndsQueuesAndDropsEventRequests(t *testing.T) {
 	g.stallWrite(queue)
 	admin.ok(admin.run(setCC(0)))
 	eventually(t, "RDY falls", func() bool { return admin.csts() == 0 })
-	equal(t, "writes left", g.device.Held(), 0)
+	equal(t, "writes left", g.device.Stalled(), 0)
 	queue.expectEnd()
 
 	admin.ok(admin.run(setCC(nvme.CCEnable)))

@@ -31,7 +31,7 @@ type Device struct {
 	calls    []Call
 	channels []*channel
 	stalled  bool
-	held     int
+	waiting  int
 	failure  nvme.Status
 }
 
@@ -84,7 +84,7 @@ func (d *Device) Fail(status nvme.Status) {
 	d.failure = status
 }
 
-// Stall holds requests until Resume. A held request that is cancelled ends in a later turn.
+// Stall holds requests until Resume. A stalled request that is cancelled ends in a later turn.
 func (d *Device) Stall() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -106,11 +106,11 @@ func (d *Device) Resume() {
 	}
 }
 
-// Held is the number of requests that are stalled.
-func (d *Device) Held() int {
+// Stalled is the number of requests that are stalled.
+func (d *Device) Stalled() int {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.held
+	return d.waiting
 }
 
 // Channels is the number that are open.
@@ -143,7 +143,7 @@ func (c *channel) Submit(r *bdev.Request) {
 	d.calls = append(d.calls, Call{r.Op, r.LBA, r.Blocks, r.FUA, r.Replayed, r.Unbounded})
 	stalled, failure := d.stalled, d.failure
 	if stalled {
-		d.held++
+		d.waiting++
 	}
 	d.mu.Unlock()
 	switch {
@@ -162,7 +162,7 @@ func (c *channel) release(r *bdev.Request) bool {
 	}
 	c.device.mu.Lock()
 	defer c.device.mu.Unlock()
-	c.device.held--
+	c.device.waiting--
 	return true
 }
 

@@ -19,7 +19,7 @@ import (
 	"github.com/npid-project/npid/internal/faulttest"
 )
 
-// host is a space that can hold a worker inside a chain.
+// host is a space that can stall a worker inside a chain.
 type host struct {
 	memory  []byte
 	entered atomic.Int32
@@ -140,8 +140,8 @@ func furnish(t testing.TB, r *Ring, memory []byte) {
 
 func TestBadDescriptorFailsOnlyItsChainAndIsLogged(t *testing.T) {
 	for name, c := range map[string]struct {
-		spoil func(*Descriptor)
-		want  Code
+		corrupt func(*Descriptor)
+		want    Code
 	}{
 		"no operation":         {func(d *Descriptor) { d.Op = 0 }, BadDescriptor},
 		"unknown operation":    {func(d *Descriptor) { d.Op = 99 }, BadDescriptor},
@@ -169,7 +169,7 @@ func TestBadDescriptorFailsOnlyItsChainAndIsLogged(t *testing.T) {
 			r.Spaces[keyWitness] = local(witness)
 			good := Descriptor{Op: OpEncrypt, SrcKey: keyHost, DstKey: keyLocal, Length: 512, Operand: 1, BlockShift: 9, UnitShift: 9}
 			bad := good
-			c.spoil(&bad)
+			c.corrupt(&bad)
 			r.Submit([]Descriptor{bad, fill(keyWitness, 0, 1, 'x')})
 			r.Submit([]Descriptor{good, fill(keyWitness, 1, 1, 'y')})
 			expect(t, r, c.want, Done)
@@ -204,8 +204,8 @@ func FuzzChain(f *testing.F) {
 	})
 }
 
-// hold submits a chain that stores 'a' in the returned memory, and keeps its worker until release is called.
-func hold(t *testing.T, r *Ring) (memory []byte, release func()) {
+// stall submits a chain that stores 'a' in the returned memory, and keeps its worker until release is called.
+func stall(t *testing.T, r *Ring) (memory []byte, release func()) {
 	t.Helper()
 	h := &host{memory: []byte("."), gate: make(chan struct{})}
 	r.Spaces[keyHost], r.Spaces[keyLocal] = h.space(accel.Extent{Length: 1}), local(h.memory)
@@ -227,7 +227,7 @@ func passOver(t *testing.T, r *Ring) {
 
 func TestOnlyAFenceKeepsAChainBehindAnEarlierOne(t *testing.T) {
 	r, _ := newRing(t, 2)
-	memory, release := hold(t, r)
+	memory, release := stall(t, r)
 	witness := []byte("..")
 	r.Spaces[keyWitness] = local(witness)
 	r.Submit([]Descriptor{fill(keyWitness, 0, 1, 'u')})
@@ -243,7 +243,7 @@ func TestOnlyAFenceKeepsAChainBehindAnEarlierOne(t *testing.T) {
 
 func TestStopDrainAndResume(t *testing.T) {
 	r, _ := newRing(t, 2)
-	memory, release := hold(t, r)
+	memory, release := stall(t, r)
 	go func() {
 		for !r.stopped.Load() {
 			time.Sleep(time.Millisecond)

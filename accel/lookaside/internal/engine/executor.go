@@ -51,7 +51,7 @@ func (x *executor) runChain(r *Ring, chain []Descriptor) (code Code, crc uint32)
 		default:
 			code = x.move(r, d, nil)
 		}
-		if code != Done && code != Mismatch { // A mismatch is news about the data, for its owner to report.
+		if code != Done && code != Mismatch { // A mismatch is a fact about the data, for its owner to report.
 			x.log.Warn("lookaside chain failed", zap.Stringer("reason", code), zap.Int("descriptor", i), zap.Uint8("op", uint8(d.Op)))
 		}
 	}
