@@ -5,13 +5,13 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// notAborted is the result of an Abort that leaves its victim alone.
+// notAborted is the result of an Abort that leaves its victim alone (NVMe 1.4, 5.1).
 const notAborted = 1
 
 // zeroes is only ever read.
 var zeroes [bdev.MaxTransferBytes]byte
 
-// Admin starts an admin command. An Abort that comes here aborts nothing.
+// Admin starts an admin command (NVMe 1.4, 5). An Abort that comes here aborts nothing.
 func (c *Controller) Admin(r *Request) {
 	r.begin(&c.admin)
 	c.state.used, c.state.running = 1, 1
@@ -32,7 +32,7 @@ func (c *Controller) Admin(r *Request) {
 	case opcode == nvme.AdminAbort:
 		r.Result = notAborted
 		r.finish(nvme.Success)
-	case opcode == nvme.AdminKeepAlive && c.config.Fabrics != nil:
+	case opcode == nvme.AdminKeepAlive && c.config.Fabrics != nil: // (NVMe 1.4, 7.12)
 		c.setKeepAlive(c.timeout)
 		r.finish(nvme.Success)
 	default:

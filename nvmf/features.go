@@ -6,7 +6,7 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// Fields of Get Features and Set Features.
+// Fields of Get Features and Set Features (NVMe 1.4, 5.21), and of the features (NVMe 1.4, 5.21.1).
 const (
 	selectCurrent      = 0
 	selectCapabilities = 3
@@ -110,6 +110,7 @@ func (c *Controller) featureValue(command *nvme.Command, current bool) (value ui
 	return *s.value | s.selector, true
 }
 
+// getFeature gives the default for a saved value, since nothing is saveable (NVMe 1.4, Get Features command).
 func (c *Controller) getFeature(r *Request) nvme.Status {
 	selection := r.Command.CDW10 >> 8 & 7
 	value, known := c.featureValue(&r.Command, selection == selectCurrent)
@@ -160,6 +161,7 @@ func (c *Controller) setFeature(r *Request) {
 	c.noticeChanges(0) // A threshold or a newly enabled event may apply at once.
 }
 
+// storeFeature checks and applies a Set Features (NVMe 1.4, 5.21).
 func (c *Controller) storeFeature(r *Request) nvme.Status {
 	command := &r.Command
 	id, argument := uint8(command.CDW10), command.CDW11
@@ -196,6 +198,7 @@ func (c *Controller) storeFeature(r *Request) nvme.Status {
 	return nvme.Success
 }
 
+// grantQueues refuses a count of 65,536, and any once an I/O queue exists (NVMe 1.4, 5.21.1.7).
 func (c *Controller) grantQueues(r *Request) nvme.Status {
 	switch wanted := r.Command.CDW11; {
 	case wanted&0xffff == 0xffff || wanted>>16 == 0xffff:

@@ -11,13 +11,13 @@ import (
 )
 
 const (
-	maxAborts      = 4
-	keepAliveUnit  = 100 * time.Millisecond
-	warningKelvin  = 343
-	criticalKelvin = 358
+	maxAborts      = 4                      // ACL (NVMe 1.4, 5.1)
+	keepAliveUnit  = 100 * time.Millisecond // of KAS (NVMe 1.4, 5.15.2.2)
+	warningKelvin  = 343                    // WCTEMP
+	criticalKelvin = 358                    // CCTEMP
 )
 
-// Values in Identify Controller.
+// Values in Identify Controller (NVMe 1.4, 5.15.2.2).
 const (
 	controllerTypeIO        = 1
 	controllerTypeDiscovery = 2
@@ -32,6 +32,7 @@ const (
 	vwcFlushAll             = 3 << 1
 )
 
+// identify answers each CNS value (NVMe 1.4, 5.15.1).
 func (c *Controller) identify(r *Request) nvme.Status {
 	cns, nsid := uint8(r.Command.CDW10), r.Command.NSID
 	ns := c.subsystem.namespace(nsid)
@@ -81,7 +82,7 @@ func (c *Controller) identifyController() *nvme.IdentifyController {
 		id.CTRATT = ctrattLongHostID
 		id.KAS = 1
 		id.MAXCMD = uint16(fabrics.QueueEntries)
-		id.IOCCSZ = uint32(nvme.CommandBytes+fabrics.InCapsuleBytes) / 16
+		id.IOCCSZ = uint32(nvme.CommandBytes+fabrics.InCapsuleBytes) / 16 // (NVMe/TCP 1.0, 3.3.1)
 		id.IORCSZ = nvme.CompletionBytes / 16
 		id.MSDBD = 1
 	}
@@ -112,6 +113,7 @@ func (c *Controller) describeStorage(id *nvme.IdentifyController) {
 	}
 }
 
+// listAfter is the Active Namespace ID list, in increasing order (NVMe 1.4, 5.15.2).
 func (s *Subsystem) listAfter(nsid uint32) (list []byte) {
 	for _, ns := range s.active() {
 		if ns.nsid > nsid {
@@ -121,6 +123,7 @@ func (s *Subsystem) listAfter(nsid uint32) (list []byte) {
 	return list
 }
 
+// identify is Identify Namespace (NVMe 1.4, 5.15.2.1).
 func (ns *namespace) identify(shared bool) *nvme.IdentifyNamespace {
 	info := ns.disk.Refresh()
 	id := &nvme.IdentifyNamespace{
@@ -138,6 +141,7 @@ func (ns *namespace) identify(shared bool) *nvme.IdentifyNamespace {
 	return id
 }
 
+// descriptors is the Namespace Identification Descriptor list (NVMe 1.4, 5.15.2).
 func (ns *namespace) descriptors() []byte {
 	return slices.Concat(
 		[]byte{nvme.DescriptorNGUID, byte(len(ns.id)), 0, 0}, ns.id[:],

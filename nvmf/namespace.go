@@ -9,7 +9,7 @@ import (
 )
 
 // inactiveNamespace answers a valid NSID that has no namespace. Invalid Namespace
-// is for an NSID that never can have one (NVMe 1.4, 6.1.5).
+// is for an NSID that never can have one (NVMe 1.4, 6.1).
 const inactiveNamespace = nvme.InvalidField | nvme.DoNotRetry
 
 // namespaceSet has bit n-1 for NSID n.

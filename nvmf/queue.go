@@ -38,7 +38,7 @@ func (q *Queue) Execute(r *Request) {
 	switch op, known := operationOf(command.Opcode); {
 	case !known:
 		r.finish(invalidOpcode)
-	case command.Flags&nvme.FlagsFuseMask != 0: // Identify offers no fused operation (NVMe 1.4, 4.12).
+	case command.Flags&nvme.FlagsFuseMask != 0: // Identify offers no fused operation (NVMe 1.4, 4.2).
 		r.finish(invalidField)
 	case op == OperationFlush && command.NSID == nvme.AllNamespaces:
 		r.flushAll()
@@ -49,6 +49,7 @@ func (q *Queue) Execute(r *Request) {
 	}
 }
 
+// operationOf knows the NVM opcodes that Identify offers (NVMe 1.4, 6).
 func operationOf(opcode uint8) (op Operation, known bool) {
 	switch opcode {
 	case nvme.OpRead:

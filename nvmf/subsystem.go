@@ -58,7 +58,7 @@ func NewSubsystem(config SubsystemConfig) (*Subsystem, error) {
 	config.Serial = cmp.Or(config.Serial, strings.ToUpper(hex.EncodeToString(digest[:10])))
 	config.Model = cmp.Or(config.Model, "npid")
 	config.Firmware = cmp.Or(config.Firmware, "1.0")
-	err := errors.Join(
+	err := errors.Join( // SN, MN and FR (NVMe 1.4, 5.15.2.2)
 		checkASCII("serial number", config.Serial, 20),
 		checkASCII("model", config.Model, 40),
 		checkASCII("firmware revision", config.Firmware, 8))
@@ -72,7 +72,7 @@ func NewSubsystem(config SubsystemConfig) (*Subsystem, error) {
 	}, nil
 }
 
-// CheckNQN says why name cannot be an NVMe qualified name, or returns nil.
+// CheckNQN says why name cannot be an NVMe qualified name (NVMe 2.1, 4.7), or returns nil.
 func CheckNQN(name string) error {
 	switch {
 	case len(name) > nvme.MaxNQNBytes:
@@ -100,6 +100,7 @@ func (s *Subsystem) Serial() string { return s.config.Serial }
 
 func (s *Subsystem) isDiscovery() bool { return s.config.NQN == nvme.DiscoveryNQN }
 
+// validNSID reports whether nsid is from 1 to NN (NVMe 1.4, 6.1).
 func validNSID(nsid uint32) bool { return nsid-1 < MaxNamespaces }
 
 // namespace returns nil unless nsid is active.
@@ -134,7 +135,7 @@ func (s *Subsystem) AddDisk(nsid uint32, id [16]byte, disk *bdev.Disk) error {
 		return ErrClosed
 	case !validNSID(nsid):
 		return fmt.Errorf("NSID %d is not between 1 and %d", nsid, MaxNamespaces)
-	case id == [16]byte{}:
+	case id == [16]byte{}: // An NGUID of zero means that there is none (NVMe 1.4, 5.15.2.1).
 		return errors.New("a namespace's UUID cannot be all zeroes")
 	}
 	for _, other := range s.active() {

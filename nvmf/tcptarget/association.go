@@ -9,13 +9,13 @@ import (
 )
 
 const (
-	readyTimeout = 30 // in 500 ms
+	readyTimeout = 30 // CAP.TO, in 500 ms (NVMe 1.4, 3.1.1)
 	capabilities = queueEntries - 1 | nvme.CAPContiguous | readyTimeout<<nvme.CAPTimeoutShift | nvme.CAPCommandSetNVM
 
 	invalidProperty = nvme.InvalidField | nvme.DoNotRetry
 )
 
-// association is a controller and its connections. It lasts as long as its admin connection.
+// association is a controller and its connections. It lasts as long as its admin connection (NVMe 2.1, 3.3.2).
 type association struct {
 	export     *export
 	id         uint16
@@ -33,7 +33,7 @@ type association struct {
 	queues  map[uint16]*connection // each until its last command has ended
 }
 
-// getProperty reads a register. CDW10 is 0 for four bytes and 1 for eight, and CDW11 is the offset.
+// getProperty reads a register (NVMe 2.1, 6.5). CDW10 is 0 for four bytes and 1 for eight, and CDW11 is the offset.
 func (a *association) getProperty(m *command) nvme.Status {
 	size, offset := m.Command.CDW10&7, m.Command.CDW11
 	switch {
@@ -53,7 +53,7 @@ func (a *association) getProperty(m *command) nvme.Status {
 	return nvme.Success
 }
 
-// readiness stays set after a reset until no I/O command is left.
+// readiness stays set after a reset until no I/O command is left (NVMe 1.4, 3.1.6).
 func (a *association) readiness() uint32 {
 	s := a.admin.server
 	s.mu.Lock()
@@ -64,6 +64,7 @@ func (a *association) readiness() uint32 {
 	return 0
 }
 
+// setProperty writes CC, the only register that a host may (NVMe 2.1, 6.6; NVMe 1.4, 3.1.5).
 func (a *association) setProperty(command *nvme.Command) nvme.Status {
 	value := command.CDW12
 	const unsupported = nvme.CCCommandSetMask | nvme.CCPageSizeMask | nvme.CCArbitrationMask

@@ -13,7 +13,7 @@ import (
 // bufferBytes bounds one connection's data in flight outside capsules.
 const bufferBytes = 4 << 20
 
-// The low bits of an opcode, or of a Fabrics command type, give the direction of its data.
+// The low bits of an opcode, or of a Fabrics command type, give the direction of its data (NVMe 1.4, 5 and 6).
 const (
 	directionMask = 3
 	fromHost      = 1
@@ -75,7 +75,7 @@ func (c *connection) newCommand() *command {
 
 func (c *connection) takeCommand(wire, inCapsule []byte, intact bool) error {
 	m := c.newCommand()
-	if m == nil {
+	if m == nil { // (NVMe 2.1, 3.3.2)
 		return pdu.Errorf(pdu.SequenceError, 0, "more than %d commands are outstanding", c.entries)
 	}
 	if c.head++; c.head >= c.entries {
@@ -108,7 +108,7 @@ func (m *command) direction() uint8 {
 	return m.Command.Opcode & directionMask
 }
 
-// checkSGL returns Success only for a descriptor of some data that we can move.
+// checkSGL returns Success only for a descriptor of some data that we can move (NVMe/TCP 1.0, 3.3.2).
 func (m *command) checkSGL(sgl nvme.SGLDescriptor, inCapsuleBytes int) nvme.Status {
 	direction := m.direction()
 	switch {
@@ -152,7 +152,8 @@ func (c *connection) feedStarved() {
 	}
 }
 
-// takeData takes the next H2CData. After a bad digest the rest must still arrive before the command can fail.
+// takeData takes the next H2CData. After a bad digest the rest must still arrive
+// before the command can fail (NVMe/TCP 1.0, 3.5).
 func (m *command) takeData(data []byte, intact bool) {
 	m.damaged = m.damaged || !intact
 	if len(data) == len(m.data) {

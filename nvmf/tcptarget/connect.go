@@ -9,7 +9,7 @@ import (
 	"github.com/npid-project/npid/nvmf"
 )
 
-// What Connect returns to name a bad parameter: its offset, in the command or in the data.
+// What Connect returns to name a bad parameter: its offset, in the command or in the data (NVMe 2.1, 6.3).
 const (
 	inConnectData = 1 << 16
 
@@ -22,9 +22,10 @@ const (
 )
 
 const (
-	disableFlowControl = 1 << 18 // in CDW11
-	maxControllerID    = 0xffef
-	// sglSupport is SGLS: data blocks at any alignment, offsets into a capsule, and transport data blocks.
+	disableFlowControl = 1 << 18 // in CDW11 (NVMe 2.1, 6.3)
+	maxControllerID    = 0xffef  // Higher values are reserved (NVMe 2.1, 6.3).
+	// sglSupport is SGLS: data blocks at any alignment, offsets into a capsule, and transport data blocks
+	// (NVMe 1.4, 5.15.2.2; NVMe/TCP 1.0, 3.3.2).
 	sglSupport = 1<<0 | 1<<20 | 1<<21
 )
 
@@ -48,6 +49,7 @@ func invalid(parameter uint64, reason string) refusal {
 	return refusal{nvme.ConnectInvalidParameters | nvme.DoNotRetry, parameter, reason}
 }
 
+// fabrics takes Connect first and only once, and properties only on the admin queue (NVMe 2.1, 6.3, 6.5 and 6.6).
 func (c *connection) fabrics(m *command) nvme.Status {
 	switch kind := uint8(m.Command.NSID); {
 	case (kind == nvme.FabricsConnect) != (c.association == nil):
@@ -75,7 +77,7 @@ func (c *connection) connect(m *command) nvme.Status {
 	entries := command.CDW11&0xffff + 1
 
 	refused := invalid(badQueueSize, "the queue size is out of range")
-	if entries >= 2 && entries <= queueEntries {
+	if entries >= 2 && entries <= queueEntries { // (NVMe 1.4, 4.1.3)
 		refused = c.join(&request)
 	}
 	if refused.status != nvme.Success {
@@ -136,6 +138,7 @@ func (c *connection) associate(e *export, request *connectRequest) refusal {
 	return refusal{}
 }
 
+// addQueue joins an I/O queue to an enabled controller of the same host (NVMe 2.1, 6.3).
 func (c *connection) addQueue(e *export, request *connectRequest) refusal {
 	a := e.associations[request.CNTLID]
 	switch {

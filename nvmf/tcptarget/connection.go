@@ -15,7 +15,7 @@ import (
 	"github.com/npid-project/npid/tcp/pdu"
 )
 
-// terminationTimeout is how long a host has to read a termination request and hang up.
+// terminationTimeout is how long a host has to read a termination request and hang up (NVMe/TCP 1.0, 3.5).
 const terminationTimeout = 2 * time.Second
 
 // Reasons to end a connection.
@@ -35,7 +35,7 @@ const (
 	phaseClosed
 )
 
-// connection is one queue pair. It belongs to its poller.
+// connection is one queue pair (NVMe/TCP 1.0, 3.2). It belongs to its poller.
 type connection struct {
 	server *Server
 	port   *Port
@@ -105,7 +105,7 @@ func (c *connection) allowed() bool {
 	return !c.port.closed && (a == nil || a.export.access.admits(a.hostNQN) && a.export.access.offers(c.port))
 }
 
-// terminate answers a breach of the protocol by the PDU that starts offender.
+// terminate answers a breach of the protocol by the PDU that starts offender (NVMe/TCP 1.0, 3.6.2.5).
 func (c *connection) terminate(breach *pdu.Error, offender []byte) {
 	request := make([]byte, pdu.MaxTermBytes)
 	c.sender.control = append(c.sender.control, request[:c.sender.framing.PutTerm(request, breach, offender)]...)

@@ -9,10 +9,10 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// treqFlowControlOptional says that a host may turn off submission queue flow control.
+// treqFlowControlOptional says that a host may turn off submission queue flow control (NVMe 2.1, Discovery Log Page).
 const treqFlowControlOptional = 1 << 2
 
-// discoveryLog lists each way to each subsystem that the host may use.
+// discoveryLog lists each way to each subsystem that the host may use (NVMe 2.1, Discovery Log Page).
 func (a *association) discoveryLog() []byte {
 	s := a.admin.server
 	s.mu.Lock()

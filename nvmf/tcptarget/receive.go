@@ -102,7 +102,7 @@ func (c *connection) fail(err error, offender []byte) {
 	}
 }
 
-// checkHeader refuses a PDU before its data is waited for.
+// checkHeader refuses a PDU before its data is waited for (NVMe/TCP 1.0, 3.5).
 func (c *connection) checkHeader(frame pdu.Frame, wire []byte) error {
 	switch {
 	case frame.Type == pdu.TypeH2CTerm:
@@ -116,6 +116,7 @@ func (c *connection) checkHeader(frame pdu.Frame, wire []byte) error {
 	return nil
 }
 
+// inCapsuleBytes is fixed for an admin queue, and IOCCSZ gives it for others (NVMe/TCP 1.0, 3.3.1).
 func (c *connection) inCapsuleBytes() int {
 	if c.queue == nil {
 		return adminInCapsuleBytes
@@ -123,6 +124,7 @@ func (c *connection) inCapsuleBytes() int {
 	return c.server.config.InCapsuleBytes
 }
 
+// checkTransfer wants H2CData in order, within its R2T and within MAXH2CDATA (NVMe/TCP 1.0, 3.3.2.2 and 3.6.2.8).
 func (c *connection) checkTransfer(t pdu.Transfer) error {
 	if int(t.Tag) >= len(c.commands) || c.commands[t.Tag].stage != stageReceiving {
 		return pdu.InvalidField(pdu.FieldTag, "no R2T has tag %d", t.Tag)
@@ -155,6 +157,7 @@ func (c *connection) handle(frame pdu.Frame, wire []byte) error {
 	}
 }
 
+// initialize answers ICReq, and grants the digests that it asks for (NVMe/TCP 1.0, 3.6.2.2 and 3.6.2.3).
 func (c *connection) initialize(wire []byte) error {
 	request, err := pdu.ParseICReq(wire)
 	if err != nil {

@@ -19,7 +19,7 @@ const (
 	batchesPerTurn = 16
 	// answerBytes bounds the headers, padding and digests that answer one command.
 	answerBytes = pdu.MaxDataOffset + 64
-	// noHead is SQHD when the host has turned flow control off.
+	// noHead is SQHD when the host has turned flow control off (NVMe 2.1, 3.3.2).
 	noHead = 0xffff
 )
 
@@ -136,6 +136,7 @@ func (c *connection) nextBatch() bool {
 	return true
 }
 
+// addR2T asks for all of a command's data at once (NVMe/TCP 1.0, 3.6.2.10).
 func (c *connection) addR2T(command *command) {
 	s := &c.sender
 	command.stage = stageReceiving
@@ -143,6 +144,7 @@ func (c *connection) addR2T(command *command) {
 	s.extend(s.framing.PutR2T(s.spare(), transfer).Bytes)
 }
 
+// addAnswer lets C2HData stand for the response only without flow control (NVMe/TCP 1.0, 3.3.2.1).
 func (c *connection) addAnswer(command *command) {
 	s := &c.sender
 	hasData := command.sendsData && command.Status == nvme.Success

@@ -26,7 +26,7 @@ import (
 
 const (
 	queueEntries        = 256
-	adminInCapsuleBytes = 8 << 10
+	adminInCapsuleBytes = 8 << 10 // (NVMe/TCP 1.0, 3.3.1)
 	maxInCapsuleBytes   = 64 << 10
 )
 
@@ -44,7 +44,8 @@ type Config struct {
 	// InCapsuleBytes is the most data in an I/O command's capsule: a multiple
 	// of 16, up to 64 KiB. Default: 8 KiB. A negative value allows none.
 	InCapsuleBytes int
-	// MaxH2CData is the most data in one PDU from a host: a multiple of 4, from 4 KiB to the default of 128 KiB.
+	// MaxH2CData is the most data in one PDU from a host: a multiple of 4, from 4 KiB to the default of 128 KiB
+	// (NVMe/TCP 1.0, 3.6.2.3).
 	MaxH2CData     int
 	MaxConnections int           // default: 1024
 	ConnectTimeout time.Duration // from accepting a connection to its Connect command; default: 10 s
