@@ -37,7 +37,7 @@ func TestExportedGoNames(t *testing.T) {
 	present := api(exports.Load(t, tree))
 	rig.ForEachRelease(t, func(t *testing.T, release rig.Release) {
 		for line := range strings.Lines(apidiff(t, release.Source(t), tree)) {
-			if !present.onlyMoved(strings.TrimSpace(line)) {
+			if line = strings.TrimSpace(line); !present.onlyMoved(line) {
 				t.Error(line)
 			}
 		}

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/workload"
@@ -39,7 +40,15 @@ const (
 	rangeBytes       = 1 << 20
 )
 
-// drive is one of those, as its host knows it.
+// The target's volumes.
+const (
+	spareVolume = iota
+	exportedVolume
+	lateVolume
+	firstDriveVolume
+)
+
+// drive is one of driveSpecs, as its host knows it.
 type drive struct {
 	driveSpec
 	name, path, volumeID string
@@ -52,16 +61,16 @@ type drive struct {
 // provision has a release set up each kind of thing that it can store.
 func provision(t *testing.T, release rig.Release) (*site, []*drive) {
 	t.Helper()
-	blockBytes := []int{512, 512}
+	blockBytes := []int{512, 512, 512}
 	for _, spec := range driveSpecs {
 		blockBytes = append(blockBytes, spec.blockBytes)
 	}
 	s := newSite(t, release, rig.Options{Release: release, Pollers: 2, Supervised: true, Config: shortFence}, blockBytes...)
-	spare, exported := s.target.VolumeIDs[0], s.target.VolumeIDs[1]
+	spare, exported := s.target.VolumeIDs[spareVolume], s.target.VolumeIDs[exportedVolume]
 
 	var drives []*drive
 	for i, spec := range driveSpecs {
-		d := &drive{driveSpec: spec, name: fmt.Sprintf("pf%dvf%d", i%2, i), volumeID: s.target.VolumeIDs[2+i]}
+		d := &drive{driveSpec: spec, name: fmt.Sprintf("pf%dvf%d", i%2, i), volumeID: s.target.VolumeIDs[firstDriveVolume+i]}
 		var created npidv1.Device
 		s.ask(t, &created, append([]string{"device", "create", d.name}, strings.Fields(spec.device)...)...)
 		d.path = created.GetPath()
@@ -156,9 +165,20 @@ func (s *site) checkInventory(t *testing.T, want []string) {
 	}
 }
 
+// checkQuarantine attaches one more volume. For a minute it must not get the NSID that the release saw vacated.
+func (s *site) checkQuarantine(t *testing.T, d *drive, began time.Time) {
+	t.Helper()
+	id := s.target.VolumeIDs[lateVolume]
+	s.attach(t, id, d.name, s.discovered()...)
+	if nsid := s.daemon.Describe(t, id).GetNsid(); nsid != 3 && time.Since(began) < time.Minute {
+		t.Errorf("a new volume got NSID %d", nsid)
+	}
+}
+
 // The hosts never reset a controller or send a command again, so one that is lost fails the test.
 func testLiveUpgrade(t *testing.T, upgrade func(*rig.Daemon, testing.TB)) {
 	rig.ForEachRelease(t, func(t *testing.T, release rig.Release) {
+		began := time.Now()
 		s, drives := provision(t, release)
 		for _, d := range drives {
 			d.start(t)
@@ -178,6 +198,7 @@ func testLiveUpgrade(t *testing.T, upgrade func(*rig.Daemon, testing.TB)) {
 		for _, d := range drives {
 			d.checkStored(t)
 		}
+		s.checkQuarantine(t, drives[0], began)
 	})
 }
 
@@ -187,6 +208,7 @@ func TestUpgradeByCrash(t *testing.T) { testLiveUpgrade(t, (*rig.Daemon).Upgrade
 
 func TestUpgradeByColdStart(t *testing.T) {
 	rig.ForEachRelease(t, func(t *testing.T, release rig.Release) {
+		began := time.Now()
 		s, drives := provision(t, release)
 		for _, d := range drives {
 			d.start(t)
@@ -202,5 +224,6 @@ func TestUpgradeByColdStart(t *testing.T) {
 				d.checkStored(t)
 			}
 		}
+		s.checkQuarantine(t, drives[0], began)
 	})
 }
