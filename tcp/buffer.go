@@ -4,6 +4,7 @@ import (
 	"sync"
 
 	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/tcp/pdu"
 )
 
@@ -68,7 +69,7 @@ type pduBuffer struct {
 	buffer *socketBuffer
 	block  *block
 
-	next    *pduBuffer // in the output, and then among its slot's pinned PDUs
+	node    list.Node[pduBuffer] // in the output, and then among its slot's pinned PDUs
 	frame   pdu.Frame
 	start   int // in buffer, of what the socket has not taken
 	end     int

@@ -24,8 +24,8 @@ func (q *Queue) buildBatch() (more bool) {
 	if q.out.full() {
 		return true
 	}
-	for q.backlog.head != nil && len(q.freeSlots) > 0 && !more {
-		if !q.buildCapsule(q.backlog.head) {
+	for q.backlog.Len() > 0 && len(q.freeSlots) > 0 && !more {
+		if !q.buildCapsule(q.backlog.Front()) {
 			return false
 		}
 		more = q.out.full()
@@ -54,7 +54,7 @@ func (q *Queue) buildCapsule(c *Command) bool {
 		case c.TakeFirst:
 			takeFirst = true
 		case !isMapped(c): // If this were found after the capsule is sent, the connection would have to end.
-			q.backlog.remove(c)
+			q.backlog.Remove(&c.node)
 			q.finish(c, Result{Outcome: NotSent, Status: nvme.HostPathError, DataErr: accel.ErrUnmapped})
 			return true
 		}
@@ -63,7 +63,7 @@ func (q *Queue) buildCapsule(c *Command) bool {
 	if wire == nil {
 		return false
 	}
-	q.backlog.remove(c)
+	q.backlog.Remove(&c.node)
 	s := q.takeSlot(c)
 	command := c.NVMe
 	command.CID = s.cid

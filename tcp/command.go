@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -21,10 +22,9 @@ type Command struct {
 	// Done receives the result. Bind it once, not for each I/O.
 	Done func(Result)
 
-	result     Result
-	slot       *slot
-	list       *commandList
-	next, prev *Command
+	result Result
+	slot   *slot
+	node   list.Node[Command] // in the queue's backlog or finished
 }
 
 // Outcome is what became of a command.
@@ -76,31 +76,4 @@ func setDataPointer(command *nvme.Command, size int, inCapsule bool) {
 		descriptor.Type = nvme.SGLInCapsule
 	}
 	command.SetSGL(descriptor)
-}
-
-// commandList is a first-in, first-out list from which any command can be removed.
-type commandList struct{ head, tail *Command }
-
-func (l *commandList) push(c *Command) {
-	c.list, c.prev, c.next = l, l.tail, nil
-	if l.tail == nil {
-		l.head = c
-	} else {
-		l.tail.next = c
-	}
-	l.tail = c
-}
-
-func (l *commandList) remove(c *Command) {
-	if c.prev == nil {
-		l.head = c.next
-	} else {
-		c.prev.next = c.next
-	}
-	if c.next == nil {
-		l.tail = c.prev
-	} else {
-		c.next.prev = c.prev
-	}
-	c.list, c.prev, c.next = nil, nil, nil
 }

@@ -6,37 +6,27 @@ import "fmt"
 // backlog keeps its connection, and one that never completes a command loses it.
 
 func (q *Queue) startDeadline(s *slot) {
-	if s.older = q.newest; s.older == nil {
-		q.setOldest(s)
-	} else {
-		s.older.newer = s
+	if q.inUse.Len() == 0 {
+		q.deadline = q.poller.Now() + q.timeout
 	}
-	q.newest = s
+	q.inUse.Push(&s.node, s)
 	if !q.timer.IsSet() {
 		q.timer.Reset(q.timeout)
 	}
 }
 
 func (q *Queue) stopDeadline(s *slot) {
-	if s.older == nil {
-		q.setOldest(s.newer)
-	} else {
-		s.older.newer = s.newer
+	if q.inUse.Front() == s {
+		q.deadline = q.poller.Now() + q.timeout
 	}
-	if s.newer == nil {
-		q.newest = s.older
-	} else {
-		s.newer.older = s.older
-	}
+	q.inUse.Remove(&s.node)
 }
-
-func (q *Queue) setOldest(s *slot) { q.oldest, q.deadline = s, q.poller.Now()+q.timeout }
 
 // checkDeadline ends the connection if a command is overdue. Nothing else can free its id, since the target may
 // yet answer.
 func (q *Queue) checkDeadline() {
 	switch left := q.deadline - q.poller.Now(); {
-	case q.oldest == nil:
+	case q.inUse.Len() == 0:
 	case left > 0:
 		q.timer.Reset(left)
 	default:

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
 	"github.com/npid-project/npid/tcp/pdu"
@@ -21,13 +22,13 @@ type Queue struct {
 
 	slots       []slot
 	freeSlots   []*slot
-	indexMask   uint16      // the bits of a command id that are not its generation
-	backlog     commandList // waiting for a slot or for the socket
-	finished    commandList // waiting for Done
+	indexMask   uint16             // the bits of a command id that are not its generation
+	backlog     list.List[Command] // waiting for a slot or for the socket
+	finished    list.List[Command] // waiting for Done
 	outstanding int
 
-	oldest, newest *slot         // of those in use
-	deadline       time.Duration // of the oldest
+	inUse    list.List[slot] // oldest first
+	deadline time.Duration   // of the oldest
 
 	out      output
 	in       input
@@ -96,12 +97,12 @@ func (q *Queue) Outstanding() int { return q.outstanding }
 
 // Submit has c sent at the end of this turn, or in its order once there is room.
 func (q *Queue) Submit(c *Command) {
-	if c.list != nil || c.slot != nil || c.Data != nil && c.Size > maxTransferBytes {
+	if c.node.Linked() || c.slot != nil || c.Data != nil && c.Size > maxTransferBytes {
 		panic("tcp: command submitted twice, or with too much data")
 	}
 	q.outstanding++
 	if q.err == nil {
-		q.backlog.push(c)
+		q.backlog.Push(&c.node, c)
 	} else {
 		q.finish(c, Result{Outcome: NotSent, Status: nvme.HostPathError})
 	}
@@ -116,10 +117,8 @@ func (q *Queue) Submit(c *Command) {
 // the target gets the right bytes.
 func (q *Queue) Abandon(c *Command) (withdrawn bool) {
 	switch s := c.slot; {
-	case c.list == &q.backlog:
-		q.backlog.remove(c)
-	case c.list == &q.finished && c.result.Outcome == NotSent:
-		q.finished.remove(c)
+	case q.backlog.Remove(&c.node):
+	case c.result.Outcome == NotSent && q.finished.Remove(&c.node):
 	case s == nil:
 		return false
 	case !s.sent:
@@ -155,7 +154,7 @@ func (q *Queue) Close() {
 
 func (q *Queue) finish(c *Command, result Result) {
 	c.slot, c.result = nil, result
-	q.finished.push(c)
+	q.finished.Push(&c.node, c)
 }
 
 // deliver makes the callbacks. They may call the queue, so it must not run inside any of the queue's loops.
@@ -166,11 +165,11 @@ func (q *Queue) deliver() {
 			q.onFailure = nil
 			report(q.err)
 		}
-		c := q.finished.head
+		c := q.finished.Front()
 		if c == nil || budget == 0 {
 			return
 		}
-		q.finished.remove(c)
+		q.finished.Remove(&c.node)
 		q.outstanding--
 		c.Done(c.result)
 	}
@@ -236,8 +235,7 @@ func (q *Queue) fail(err error) {
 			s.command = nil
 		}
 	}
-	for c := q.backlog.head; c != nil; c = q.backlog.head {
-		q.backlog.remove(c)
+	for c := q.backlog.Pop(); c != nil; c = q.backlog.Pop() {
 		q.finish(c, Result{Outcome: NotSent, Status: nvme.HostPathError})
 	}
 	q.discardOutput()

@@ -7,14 +7,15 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/tcp/pdu"
 )
 
 // output is the PDUs that the socket has yet to take, in order.
 type output struct {
-	head, tail *pduBuffer
-	bytes      int
-	filling    int // PDUs whose data the driver is producing
+	pdus    list.List[pduBuffer]
+	bytes   int
+	filling int // PDUs whose data the driver is producing
 
 	buffer *socketBuffer // the one being filled
 	used   int
@@ -25,7 +26,7 @@ type output struct {
 
 	sending bool
 	blocked bool // until the socket is writable
-	midPDU  bool // the socket has taken part of head
+	midPDU  bool // the socket has taken part of the first PDU
 }
 
 func (o *output) full() bool {
@@ -42,11 +43,12 @@ func (q *Queue) send() {
 		return
 	}
 	q.write()
-	if o.head == nil && !q.keepsSendBuffer() {
+	first := o.pdus.Front()
+	if first == nil && !q.keepsSendBuffer() {
 		q.releaseOutput()
 	}
 	// If we are waiting for the accel driver or the socket, its callback resumes sending.
-	if !o.blocked && (o.head == nil && more || o.head != nil && !o.head.running) {
+	if !o.blocked && (first == nil && more || first != nil && !first.running) {
 		q.poller.Defer(&q.job)
 	}
 	q.updateWatch()
@@ -87,16 +89,11 @@ func (q *Queue) releaseOutput() {
 func (q *Queue) appendPDU(s *slot, frame pdu.Frame) *pduBuffer {
 	o := &q.out
 	p := q.takePDU(roleSend, s, o.buffer)
-	p.frame, p.start, p.end, p.next = frame, o.used, o.used+frame.Bytes, nil
+	p.frame, p.start, p.end = frame, o.used, o.used+frame.Bytes
 	o.used = p.end
 	o.bytes += frame.Bytes
 	s.unsent++
-	if o.head == nil {
-		o.head = p
-	} else {
-		o.tail.next = p
-	}
-	o.tail = p
+	o.pdus.Push(&p.node, p)
 	return p
 }
 
@@ -134,9 +131,9 @@ func (q *Queue) write() {
 // gather joins neighbouring PDUs, so that a batch is usually one vector.
 func (o *output) gather() (vectors [][]byte, total int, pinnable bool) {
 	vectors, pinnable = o.vectors[:0], true
-	for p := o.head; p != nil && !p.running && len(vectors) < maxVectors; {
+	for p := o.pdus.Front(); p != nil && !p.running && len(vectors) < maxVectors; {
 		b, start, end := p.buffer, p.start, p.end
-		for p = p.next; p != nil && !p.running && p.buffer == b && p.start == end; p = p.next {
+		for p = p.node.Next(); p != nil && !p.running && p.buffer == b && p.start == end; p = p.node.Next() {
 			end = p.end
 		}
 		if start < end {
@@ -150,7 +147,7 @@ func (o *output) gather() (vectors [][]byte, total int, pinnable bool) {
 
 // markSent marks as sent the commands in the bytes that the socket took before it failed.
 func (o *output) markSent(bytes int) {
-	for p := o.head; bytes > 0; p = p.next {
+	for p := o.pdus.Front(); bytes > 0; p = p.node.Next() {
 		if size := p.end - p.start; size > 0 {
 			p.slot.sent = true
 			bytes -= size
@@ -162,7 +159,7 @@ func (o *output) markSent(bytes int) {
 func (q *Queue) advance(taken int, pinned bool) {
 	o := &q.out
 	o.bytes -= taken
-	for p := o.head; p != nil && !p.running; p = o.head {
+	for p := o.pdus.Front(); p != nil && !p.running; p = o.pdus.Front() {
 		s := p.slot
 		if n := min(taken, p.end-p.start); n > 0 {
 			s.sent, s.capsule, p.pinned = true, nil, p.pinned || pinned
@@ -173,9 +170,9 @@ func (q *Queue) advance(taken int, pinned bool) {
 		if p.start < p.end {
 			return
 		}
-		o.head = p.next
+		o.pdus.Remove(&p.node)
 		if p.pinned {
-			p.next, s.pinned = s.pinned, p
+			s.pinned.Push(&p.node, p)
 		} else {
 			q.freePDU(p)
 		}
@@ -187,7 +184,7 @@ func (q *Queue) advance(taken int, pinned bool) {
 // terminate sends H2CTermReq, if the socket has room, and ends the connection (NVMe/TCP 1.0, 3.5).
 func (q *Queue) terminate(violation *pdu.Error, offender []byte) {
 	vectors := q.out.vectors[:0]
-	if p := q.out.head; q.out.midPDU {
+	if p := q.out.pdus.Front(); q.out.midPDU {
 		vectors = append(vectors, p.buffer.bytes[p.start:p.end])
 	}
 	request := make([]byte, pdu.MaxTermBytes)
@@ -198,7 +195,7 @@ func (q *Queue) terminate(violation *pdu.Error, offender []byte) {
 // discardOutput frees the PDUs that will never be sent. Those that the accel driver still has are freed when it
 // completes them.
 func (q *Queue) discardOutput() {
-	for p := q.out.head; p != nil; p = p.next {
+	for p := q.out.pdus.Pop(); p != nil; p = q.out.pdus.Pop() {
 		if !p.running {
 			q.freePDU(p)
 		}

@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/tcp/pdu"
 )
@@ -9,17 +10,17 @@ import (
 // slot is a command id, and the state of the command that has it. It is free
 // again only when the target, the socket and the accel driver are all done with it.
 type slot struct {
-	cid  uint16         // the slot's index in the low bits, and a generation above them
-	r2ts []pdu.Transfer // what the target asked for and has not been given
+	cid    uint16               // the slot's index in the low bits, and a generation above them
+	r2ts   []pdu.Transfer       // what the target asked for and has not been given
+	node   list.Node[slot]      // in the queue's inUse
+	pinned list.List[pduBuffer] // PDUs that the kernel may still read
 	slotState
 }
 
 // slotState is the part of a slot that each command starts afresh.
 type slotState struct {
-	command      *Command   // nil once withdrawn
-	capsule      *pduBuffer // until its first byte is sent
-	pinned       *pduBuffer // PDUs that the kernel may still read
-	older, newer *slot
+	command *Command   // nil once withdrawn
+	capsule *pduBuffer // until its first byte is sent
 
 	size         int
 	blockMask    int // of the cipher; zero without one
@@ -74,7 +75,7 @@ func (q *Queue) completeIfIdle(s *slot) {
 	if s.command != nil {
 		q.finish(s.command, s.result())
 	}
-	if s.pinned != nil {
+	if s.pinned.Len() > 0 {
 		q.releasePinned(s, s.status.Code() == nvme.Success)
 	}
 	if s.bounceBuffer != nil {
@@ -86,7 +87,7 @@ func (q *Queue) completeIfIdle(s *slot) {
 	q.stopDeadline(s)
 	s.slotState = slotState{}
 	q.freeSlots = append(q.freeSlots, s)
-	if q.backlog.head != nil {
+	if q.backlog.Len() > 0 {
 		q.poller.Defer(&q.job)
 	}
 }

@@ -48,7 +48,7 @@ func (q *Queue) checkZeroCopyIdle() {
 		return
 	}
 	q.stopZeroCopy()
-	if q.out.head == nil {
+	if q.out.pdus.Len() == 0 {
 		q.releaseOutput()
 	}
 }
@@ -104,9 +104,8 @@ func (q *Queue) unmap(b *socketBuffer) {
 // releasePinned frees a command's pinned PDUs. If it did not succeed, the target may not have read them yet, so
 // their buffers are poisoned.
 func (q *Queue) releasePinned(s *slot, succeeded bool) {
-	for p := s.pinned; p != nil; p = p.next {
+	for p := s.pinned.Pop(); p != nil; p = s.pinned.Pop() {
 		p.buffer.poisoned = p.buffer.poisoned || !succeeded
 		q.freePDU(p)
 	}
-	s.pinned = nil
 }

@@ -108,7 +108,7 @@ func (r *zeroCopyRig) pinOne() *transfer {
 	r.write(zeroCopyMinBytes)
 	r.finish()
 	x := r.write(zeroCopyMinBytes)
-	r.until("pinned", func() bool { return x.slot != nil && x.slot.pinned != nil }, func() { r.serve(0) })
+	r.until("pinned", func() bool { return x.slot != nil && x.slot.pinned.Len() > 0 }, func() { r.serve(0) })
 	return x
 }
 

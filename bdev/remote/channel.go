@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
 )
@@ -60,8 +61,8 @@ type channel struct {
 	pollGroup *pollGroup
 	nextRoute int
 
-	oldest, newest *task         // the tasks that have a request, in the order of their deadlines
-	timer          *poller.Timer // set whenever there are any
+	tasks list.List[task] // those that have a request, in the order of their deadlines
+	timer *poller.Timer   // set whenever there are any
 
 	waiting      bdev.Queue
 	waitingCount int
@@ -73,7 +74,10 @@ func (c *channel) Submit(r *bdev.Request) {
 	t := c.pollGroup.newTask()
 	t.progress = progress{channel: c, request: r, deadline: c.pollGroup.poller.Now() + c.volume.spec.IOTimeout}
 	r.Holder = t
-	c.startDeadline(t)
+	c.tasks.Push(&t.node, t)
+	if !c.timer.IsSet() {
+		c.setTimer()
+	}
 	if r.Unbounded {
 		c.volume.fenceReplay(everyBlock)
 	} else if r.Replayed && r.Op.Modifies() {
@@ -92,44 +96,18 @@ func (c *channel) Cancel(r *bdev.Request) {
 // Close implements bdev.Channel. Cancelled commands may still be on the wire, and need only the volume.
 func (c *channel) Close() { c.timer.Stop() }
 
-func (c *channel) startDeadline(t *task) {
-	t.older = c.newest
-	if c.newest == nil {
-		c.oldest = t
-	} else {
-		c.newest.newer = t
-	}
-	c.newest = t
-	if !c.timer.IsSet() {
-		c.setTimer()
-	}
-}
-
-func (c *channel) stopDeadline(t *task) {
-	if t.older == nil {
-		c.oldest = t.newer
-	} else {
-		t.older.newer = t.newer
-	}
-	if t.newer == nil {
-		c.newest = t.older
-	} else {
-		t.newer.older = t.older
-	}
-}
-
-func (c *channel) setTimer() { c.timer.Reset(c.oldest.deadline - c.now()) }
+func (c *channel) setTimer() { c.timer.Reset(c.tasks.Front().deadline - c.now()) }
 
 func (c *channel) now() time.Duration { return c.pollGroup.poller.Now() }
 
 // expire fails the requests that are past their deadline. It gives no path status, since the host sees a drive
 // with one path.
 func (c *channel) expire() {
-	for c.oldest != nil && c.oldest.deadline <= c.now() {
+	for t := c.tasks.Front(); t != nil && t.deadline <= c.now(); t = c.tasks.Front() {
 		c.volume.counters.timeouts.Add(1)
-		c.oldest.cancel(nvme.NamespaceNotReady)
+		t.cancel(nvme.NamespaceNotReady)
 	}
-	if c.oldest != nil {
+	if c.tasks.Len() > 0 {
 		c.setTimer()
 	}
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/tcp"
 )
@@ -24,8 +25,8 @@ var zeroes = accel.Region{Bytes: make([]byte, bdev.MaxTransferBytes)}
 // and retries those that fail. If the request is cancelled, the task lives until its command in flight ends.
 type task struct {
 	progress
-	command      tcp.Command
-	older, newer *task
+	command tcp.Command
+	node    list.Node[task] // in the channel's tasks
 
 	// The data of commands whose request has none.
 	ownData  accel.Sequence
@@ -263,7 +264,7 @@ func (t *task) cancel(status nvme.Status) {
 func (t *task) finish(status nvme.Status) {
 	r := t.request
 	t.request, r.Holder = nil, nil
-	t.channel.stopDeadline(t)
+	t.channel.tasks.Remove(&t.node)
 	if t.route == nil {
 		t.release()
 	}
@@ -272,6 +273,6 @@ func (t *task) finish(status nvme.Status) {
 
 func (t *task) release() {
 	g := t.channel.pollGroup
-	t.channel, t.command.Data, t.older, t.newer = nil, nil, nil, nil
+	t.channel, t.command.Data = nil, nil
 	g.free = append(g.free, t)
 }
