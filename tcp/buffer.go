@@ -43,6 +43,7 @@ func (q *Queue) takeBuffer(input bool) *socketBuffer {
 }
 
 func (q *Queue) release(b *socketBuffer) {
+	b.checkInUse()
 	if b.users--; b.users > 0 {
 		return
 	}
@@ -52,6 +53,7 @@ func (q *Queue) release(b *socketBuffer) {
 	if b.pinnable {
 		q.putZeroCopyBuffer(b)
 	} else if b != &q.in.reserve {
+		b.scribble()
 		q.pool.Put(b.bytes)
 		b.bytes = nil
 		q.freeBuffers = append(q.freeBuffers, b)
@@ -75,6 +77,7 @@ type pduBuffer struct {
 	end     int
 	running bool
 	pinned  bool // some of it was sent without a copy
+	inUse   bool // only with the build tag "invariants"
 }
 
 // role says what to do when a pduBuffer's sequence completes.
@@ -88,18 +91,22 @@ const (
 
 // takePDU returns a pduBuffer for the slot's command. It counts as a user of b, which may be nil.
 func (q *Queue) takePDU(r role, s *slot, b *socketBuffer) *pduBuffer {
+	s.checkInUse()
 	p := reuse(&q.freePDUs)
+	p.markTaken()
 	if p.done == nil {
 		p.done = func(err error) { q.sequenceDone(p, err) }
 	}
 	p.role, p.slot, p.buffer, p.pinned = r, s, b, false
 	if b != nil {
+		b.checkInUse()
 		b.users++
 	}
 	return p
 }
 
 func (q *Queue) freePDU(p *pduBuffer) {
+	p.markReleased()
 	if p.buffer != nil {
 		q.release(p.buffer)
 		p.buffer = nil
@@ -113,12 +120,15 @@ func (q *Queue) freePDU(p *pduBuffer) {
 
 // runSequence hands p to the accel driver. By the time it returns, p may be complete and freed.
 func (q *Queue) runSequence(p *pduBuffer) {
+	p.checkInUse()
 	p.running = true
 	p.slot.running++
 	p.sequence.Finish(p.done)
 }
 
 func (q *Queue) sequenceDone(p *pduBuffer, err error) {
+	p.checkRunning()
+	p.slot.checkInUse()
 	p.running = false
 	p.slot.running--
 	switch {

@@ -22,9 +22,10 @@ type Command struct {
 	// Done receives the result. Bind it once, not for each I/O.
 	Done func(Result)
 
-	result Result
-	slot   *slot
-	node   list.Node[Command] // in the queue's backlog or finished
+	result    Result
+	submitted bool // only with the build tag "invariants"
+	slot      *slot
+	node      list.Node[Command] // in the queue's backlog or finished
 }
 
 // Outcome is what became of a command.

@@ -100,6 +100,7 @@ func (q *Queue) Submit(c *Command) {
 	if c.node.Linked() || c.slot != nil || c.Data != nil && c.Size > maxTransferBytes {
 		panic("tcp: command submitted twice, or with too much data")
 	}
+	c.markSubmitted()
 	q.outstanding++
 	if q.err == nil {
 		q.backlog.Push(&c.node, c)
@@ -118,10 +119,12 @@ func (q *Queue) Submit(c *Command) {
 func (q *Queue) Abandon(c *Command) (withdrawn bool) {
 	switch s := c.slot; {
 	case q.backlog.Remove(&c.node):
+		c.markCompleted()
 	case c.result.Outcome == NotSent && q.finished.Remove(&c.node):
 	case s == nil:
 		return false
 	case !s.sent:
+		c.markCompleted()
 		q.quiesce(s)
 		s.command, c.slot = nil, nil
 		q.dropCapsule(s)
@@ -153,6 +156,7 @@ func (q *Queue) Close() {
 }
 
 func (q *Queue) finish(c *Command, result Result) {
+	c.markCompleted()
 	c.slot, c.result = nil, result
 	q.finished.Push(&c.node, c)
 }

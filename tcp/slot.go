@@ -69,9 +69,11 @@ func (q *Queue) findSlot(cid uint16) *slot {
 
 // completeIfIdle finishes the command and frees its slot, if nothing is left to wait for.
 func (q *Queue) completeIfIdle(s *slot) {
+	s.checkInUse()
 	if !s.answered || s.unsent > 0 || s.running > 0 || q.err != nil {
 		return
 	}
+	q.checkUnreferenced(s)
 	if s.command != nil {
 		q.finish(s.command, s.result())
 	}

@@ -71,6 +71,7 @@ type channel struct {
 
 // Submit implements bdev.Channel.
 func (c *channel) Submit(r *bdev.Request) {
+	c.checkNotSubmitted(r)
 	t := c.pollGroup.newTask()
 	t.progress = progress{channel: c, request: r, deadline: c.pollGroup.poller.Now() + c.volume.spec.IOTimeout}
 	r.Holder = t

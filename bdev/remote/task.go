@@ -66,6 +66,7 @@ func (t *task) remaining() span {
 
 // advance sends the request's next command, parks it until it can, or completes it.
 func (t *task) advance() {
+	t.checkPending()
 	c, r := t.channel, t.request
 	if r.Op == bdev.OpFlush {
 		t.advanceFlush()
@@ -166,6 +167,7 @@ func (t *task) advanceFlush() {
 }
 
 func (t *task) commandDone(result tcp.Result) {
+	t.checkInFlight()
 	from := t.route
 	t.route = nil
 	if t.child.end != 0 {
@@ -248,6 +250,7 @@ func isRouteError(code nvme.Status) bool {
 
 // cancel completes the request now. A write that has been sent gets a write fence first.
 func (t *task) cancel(status nvme.Status) {
+	t.checkPending()
 	c := t.channel
 	switch {
 	case t.route == nil:
@@ -262,6 +265,7 @@ func (t *task) cancel(status nvme.Status) {
 }
 
 func (t *task) finish(status nvme.Status) {
+	t.checkPending()
 	r := t.request
 	t.request, r.Holder = nil, nil
 	t.channel.tasks.Remove(&t.node)
@@ -272,6 +276,7 @@ func (t *task) finish(status nvme.Status) {
 }
 
 func (t *task) release() {
+	t.checkIdle()
 	g := t.channel.pollGroup
 	t.channel, t.command.Data = nil, nil
 	g.free = append(g.free, t)
