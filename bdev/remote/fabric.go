@@ -152,7 +152,7 @@ func (id *Identity) check(spec *Spec) error {
 	return nil
 }
 
-// claim validates spec, makes it our own copy with the defaults filled in, and reserves its id.
+// claim validates spec, fills in its defaults, and reserves its id.
 func (f *Fabric) claim(spec *Spec) error {
 	if err := spec.Validate(); err != nil {
 		return err

@@ -179,7 +179,7 @@ func (c *Controller) Close(ctx context.Context) error {
 	return c.Shutdown(ctx)
 }
 
-// Abandon detaches without a word, like a host that dies. It may be called again.
+// Abandon detaches without shutting the controller down, like a host that crashes. It may be called again.
 func (c *Controller) Abandon() {
 	c.closing.Do(func() {
 		c.admin = nil

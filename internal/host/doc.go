@@ -2,10 +2,9 @@
 // over vfio-user or a doorbell window. It follows NVM Express 1.4 and shares no
 // code with the controller, so it drives other vfio-user controllers as well.
 //
-// It is strict where a kernel is forgiving: a command that completes twice, a
-// completion for no command and a lost interrupt are all errors. It is patient,
-// though: a device may fall silent for Options.Timeout, as it does while the
-// daemon restarts, and nothing is reset or sent again.
+// It is stricter than a kernel: a command that completes twice, a completion for no command and a lost interrupt
+// are all errors. But it never resets the device or sends a command again, so a device may be silent for up to
+// Options.Timeout, as it is while the daemon restarts.
 //
 // There are three levels:
 //

@@ -153,8 +153,8 @@ func (q *Queue) secondPRP(index int, data Buffer) uint64 {
 // Ring shows the controller all that was submitted, with at most one doorbell write.
 func (q *Queue) Ring() { q.SQ.Ring() }
 
-// Poll calls done for each completion that has arrived, and returns how many
-// had. It does not wait. done may submit. An error is for good.
+// Poll calls done for each completion that has arrived, and returns how many had. It does not wait. done may
+// submit. After an error the queue cannot be used.
 func (q *Queue) Poll(done func(tag int, completion nvme.Completion)) (n int, err error) {
 	for q.err == nil {
 		completion, ok := q.CQ.Pop()

@@ -42,75 +42,75 @@ func dialVFIO(ctx context.Context, path string, options Options) (transport, err
 	if err != nil {
 		return nil, err
 	}
-	l := &vfioTransport{conn: conn, polled: options.Poll}
-	if err := l.attach(ctx, options); err != nil {
-		l.close()
+	tr := &vfioTransport{conn: conn, polled: options.Poll}
+	if err := tr.attach(ctx, options); err != nil {
+		tr.close()
 		return nil, err
 	}
-	return l, nil
+	return tr, nil
 }
 
-func (l *vfioTransport) attach(ctx context.Context, options Options) (err error) {
-	if err := l.conn.Negotiate(ctx, options.Doorbells != DoorbellsMapped); err != nil {
+func (tr *vfioTransport) attach(ctx context.Context, options Options) (err error) {
+	if err := tr.conn.Negotiate(ctx, options.Doorbells != DoorbellsMapped); err != nil {
 		return fmt.Errorf("%w (a device serves one host at a time)", err)
 	}
-	if l.offer.file, l.offer.memory.Bytes, err = NewSharedMemory(options.MemoryBytes); err != nil {
+	if tr.offer.file, tr.offer.memory.Bytes, err = NewSharedMemory(options.MemoryBytes); err != nil {
 		return err
 	}
-	l.offer.memory.Address = vfioMemoryAddress
-	err = l.conn.Map(ctx, int(l.offer.file.Fd()), vfioMemoryAddress, uint64(len(l.offer.memory.Bytes)), vfio.DMARead|vfio.DMAWrite)
+	tr.offer.memory.Address = vfioMemoryAddress
+	err = tr.conn.Map(ctx, int(tr.offer.file.Fd()), vfioMemoryAddress, uint64(len(tr.offer.memory.Bytes)), vfio.DMARead|vfio.DMAWrite)
 	if err != nil {
 		return err
 	}
 	if options.Doorbells != DoorbellsTrapped {
-		if err := l.mapDoorbells(ctx); err != nil {
+		if err := tr.mapDoorbells(ctx); err != nil {
 			return err
 		}
 	}
-	if options.Doorbells == DoorbellsMapped && l.bar0 == nil {
+	if options.Doorbells == DoorbellsMapped && tr.bar0 == nil {
 		return errors.New("the device offers no doorbell page to map")
 	}
-	if l.offer.vectors, err = l.conn.IRQCount(ctx, vfio.IRQMSIX); err != nil {
+	if tr.offer.vectors, err = tr.conn.IRQCount(ctx, vfio.IRQMSIX); err != nil {
 		return err
 	}
-	l.offer.vectors = min(l.offer.vectors, msixMaxVectors)
-	l.eventFDs = make([]*os.File, l.offer.vectors)
-	return l.configure(ctx)
+	tr.offer.vectors = min(tr.offer.vectors, msixMaxVectors)
+	tr.eventFDs = make([]*os.File, tr.offer.vectors)
+	return tr.configure(ctx)
 }
 
-func (l *vfioTransport) mapDoorbells(ctx context.Context) error {
-	fd, offset, err := l.conn.RegionFile(ctx, vfio.RegionBAR0)
+func (tr *vfioTransport) mapDoorbells(ctx context.Context) error {
+	fd, offset, err := tr.conn.RegionFile(ctx, vfio.RegionBAR0)
 	if fd < 0 {
 		return err
 	}
 	defer unix.Close(fd)
 	// Mapping from the start of the BAR also suits CPUs whose pages are larger than the registers.
-	l.bar0, err = unix.Mmap(fd, offset, nvme.RegDoorbells+nvme.PageBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	tr.bar0, err = unix.Mmap(fd, offset, nvme.RegDoorbells+nvme.PageBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		return fmt.Errorf("map doorbells: %w", err)
 	}
-	l.offer.doorbells = view[uint32](l.bar0[nvme.RegDoorbells:])
+	tr.offer.doorbells = view[uint32](tr.bar0[nvme.RegDoorbells:])
 	return nil
 }
 
 // configure lets the function master the bus and, unless it is polled, send MSI-X interrupts.
-func (l *vfioTransport) configure(ctx context.Context) error {
-	err := l.conn.Write(ctx, vfio.RegionConfig, pciCommand, 2, pciMemorySpace|pciBusMaster|pciDisableINTx)
+func (tr *vfioTransport) configure(ctx context.Context) error {
+	err := tr.conn.Write(ctx, vfio.RegionConfig, pciCommand, 2, pciMemorySpace|pciBusMaster|pciDisableINTx)
 	if err != nil {
 		return err
 	}
-	at, err := FindCapability(ctx, l.conn, pciCapabilityMSIX)
+	at, err := FindCapability(ctx, tr.conn, pciCapabilityMSIX)
 	if err != nil {
 		return err
 	}
-	control, err := l.conn.Read(ctx, vfio.RegionConfig, at+2, 2)
+	control, err := tr.conn.Read(ctx, vfio.RegionConfig, at+2, 2)
 	if err != nil {
 		return err
 	}
-	if control |= msixEnable; l.polled {
+	if control |= msixEnable; tr.polled {
 		control &^= msixEnable // An earlier host may have left it on.
 	}
-	return l.conn.Write(ctx, vfio.RegionConfig, at+2, 2, control)
+	return tr.conn.Write(ctx, vfio.RegionConfig, at+2, 2, control)
 }
 
 // FindCapability returns the offset of a capability in PCI configuration space.
@@ -130,34 +130,34 @@ func FindCapability(ctx context.Context, conn *vfio.Conn, id uint8) (uint64, err
 	return 0, err
 }
 
-func (l *vfioTransport) resources() *resources { return &l.offer }
+func (tr *vfioTransport) resources() *resources { return &tr.offer }
 
-func (l *vfioTransport) read(ctx context.Context, offset uint32, size int) (uint64, error) {
-	return l.conn.Read(ctx, vfio.RegionBAR0, uint64(offset), size)
+func (tr *vfioTransport) read(ctx context.Context, offset uint32, size int) (uint64, error) {
+	return tr.conn.Read(ctx, vfio.RegionBAR0, uint64(offset), size)
 }
 
-func (l *vfioTransport) write(ctx context.Context, offset uint32, size int, value uint64) error {
-	return l.conn.Write(ctx, vfio.RegionBAR0, uint64(offset), size, value)
+func (tr *vfioTransport) write(ctx context.Context, offset uint32, size int, value uint64) error {
+	return tr.conn.Write(ctx, vfio.RegionBAR0, uint64(offset), size, value)
 }
 
-func (l *vfioTransport) notify(index, value uint32) {
-	l.conn.Post(vfio.RegionBAR0, nvme.RegDoorbells+4*uint64(index), value)
+func (tr *vfioTransport) notify(index, value uint32) {
+	tr.conn.Post(vfio.RegionBAR0, nvme.RegDoorbells+4*uint64(index), value)
 }
 
-func (l *vfioTransport) route(ctx context.Context, vector uint16) error {
-	if l.eventFDs[vector] == nil {
+func (tr *vfioTransport) route(ctx context.Context, vector uint16) error {
+	if tr.eventFDs[vector] == nil {
 		fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
 		if err != nil {
 			return fmt.Errorf("create eventfd: %w", err)
 		}
-		l.eventFDs[vector] = os.NewFile(uintptr(fd), "interrupt")
+		tr.eventFDs[vector] = os.NewFile(uintptr(fd), "interrupt")
 	}
-	fd := int(l.eventFDs[vector].Fd())
-	return l.conn.SetIRQs(ctx, vfio.IRQDataEventFD|vfio.IRQTrigger, vfio.IRQMSIX, uint32(vector), 1, fd)
+	fd := int(tr.eventFDs[vector].Fd())
+	return tr.conn.SetIRQs(ctx, vfio.IRQDataEventFD|vfio.IRQTrigger, vfio.IRQMSIX, uint32(vector), 1, fd)
 }
 
-func (l *vfioTransport) await(vector uint16, timeout time.Duration) bool {
-	fd := l.eventFDs[vector].Fd()
+func (tr *vfioTransport) await(vector uint16, timeout time.Duration) bool {
+	fd := tr.eventFDs[vector].Fd()
 	fds := [1]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}
 	if n, _ := unix.Poll(fds[:], int(timeout.Milliseconds())); n <= 0 {
 		return false
@@ -167,21 +167,21 @@ func (l *vfioTransport) await(vector uint16, timeout time.Duration) bool {
 	return errno == 0
 }
 
-func (l *vfioTransport) reset(ctx context.Context) error {
-	if err := l.conn.Reset(ctx); err != nil {
+func (tr *vfioTransport) reset(ctx context.Context) error {
+	if err := tr.conn.Reset(ctx); err != nil {
 		return err
 	}
-	return l.configure(ctx)
+	return tr.configure(ctx)
 }
 
-func (l *vfioTransport) err() error { return l.conn.Err() }
+func (tr *vfioTransport) err() error { return tr.conn.Err() }
 
-func (l *vfioTransport) close() {
-	l.conn.Close()
+func (tr *vfioTransport) close() {
+	tr.conn.Close()
 	// Closing one that was never opened is harmless.
-	for _, file := range append(l.eventFDs, l.offer.file) {
+	for _, file := range append(tr.eventFDs, tr.offer.file) {
 		_ = file.Close()
 	}
-	_ = unix.Munmap(l.bar0)
-	_ = unix.Munmap(l.offer.memory.Bytes)
+	_ = unix.Munmap(tr.bar0)
+	_ = unix.Munmap(tr.offer.memory.Bytes)
 }

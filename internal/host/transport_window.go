@@ -43,12 +43,12 @@ func dialWindow(ctx context.Context, path string, options Options) (transport, e
 		busyAttempts = 10
 	)
 	for start, busy := time.Now(), 0; ; time.Sleep(retryInterval) {
-		l := &windowTransport{timeout: options.Timeout, bell: -1}
-		err := l.attach(ctx, path)
+		tr := &windowTransport{timeout: options.Timeout, bell: -1}
+		err := tr.attach(ctx, path)
 		if err == nil {
-			return l, nil
+			return tr, nil
 		}
-		l.close()
+		tr.close()
 		if errors.Is(err, ErrWindowBusy) {
 			busy++
 		}
@@ -59,15 +59,15 @@ func dialWindow(ctx context.Context, path string, options Options) (transport, e
 	}
 }
 
-func (l *windowTransport) attach(ctx context.Context, path string) error {
-	bellInode, err := l.takeBell(path + windowfile.BellSuffix)
+func (tr *windowTransport) attach(ctx context.Context, path string) error {
+	bellInode, err := tr.takeBell(path + windowfile.BellSuffix)
 	if err != nil {
 		return err
 	}
-	if err := l.takeWindow(path, bellInode); err != nil {
+	if err := tr.takeWindow(path, bellInode); err != nil {
 		return err
 	}
-	err = l.request(ctx, windowfile.OpNone, 0, 0, 0)
+	err = tr.request(ctx, windowfile.OpNone, 0, 0, 0)
 	if errors.Is(err, ErrWindowClosed) {
 		return errStaleWindow
 	}
@@ -75,40 +75,40 @@ func (l *windowTransport) attach(ctx context.Context, path string) error {
 }
 
 // takeBell opens and locks the FIFO. The daemon learns that we have gone when it closes.
-func (l *windowTransport) takeBell(path string) (inode uint64, err error) {
-	l.bell, err = unix.Open(path, unix.O_WRONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+func (tr *windowTransport) takeBell(path string) (inode uint64, err error) {
+	tr.bell, err = unix.Open(path, unix.O_WRONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	if errors.Is(err, unix.ENXIO) {
 		return 0, ErrWindowClosed
 	} else if err != nil {
 		return 0, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
 	var stat unix.Stat_t
-	if err := unix.Fstat(l.bell, &stat); err != nil || stat.Mode&unix.S_IFMT != unix.S_IFIFO {
+	if err := unix.Fstat(tr.bell, &stat); err != nil || stat.Mode&unix.S_IFMT != unix.S_IFIFO {
 		return 0, fmt.Errorf("%s is not a FIFO", path)
 	}
-	if err = unix.Flock(l.bell, unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
+	if err = unix.Flock(tr.bell, unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
 		err = ErrWindowBusy
 	}
 	return stat.Ino, err
 }
 
-func (l *windowTransport) takeWindow(path string, bellInode uint64) (err error) {
-	if l.offer.file, err = os.OpenFile(path, os.O_RDWR, 0); err != nil {
+func (tr *windowTransport) takeWindow(path string, bellInode uint64) (err error) {
+	if tr.offer.file, err = os.OpenFile(path, os.O_RDWR, 0); err != nil {
 		return err
 	}
-	info, err := l.offer.file.Stat()
+	info, err := tr.offer.file.Stat()
 	if err != nil {
 		return err
 	}
 	if info.Size() <= windowfile.ControlBytes {
 		return errStaleWindow
 	}
-	l.mapping, err = unix.Mmap(int(l.offer.file.Fd()), 0, int(info.Size()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	tr.mapping, err = unix.Mmap(int(tr.offer.file.Fd()), 0, int(info.Size()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		return fmt.Errorf("map the window: %w", err)
 	}
-	l.control = windowfile.At(l.mapping)
-	h := &l.control.Header
+	tr.control = windowfile.At(tr.mapping)
+	h := &tr.control.Header
 	intact := string(h.Magic[:]) == windowfile.Magic
 	if intact && h.Version != windowfile.Version {
 		return fmt.Errorf("the window's layout is version %d, and this driver knows version %d", h.Version, windowfile.Version)
@@ -117,57 +117,57 @@ func (l *windowTransport) takeWindow(path string, bellInode uint64) (err error) 
 	if !intact || !h.State.CompareAndSwap(windowfile.StateOffered, windowfile.StateTaken) {
 		return errStaleWindow
 	}
-	l.offer.memory = Buffer{Address: windowfile.ControlBytes, Bytes: l.mapping[windowfile.ControlBytes:]}
-	l.offer.vectors = int(min(h.Vectors, windowfile.MaxVectors))
-	l.offer.doorbells, l.offer.eventIndexes = view[uint32](l.control.Doorbells[:]), view[uint32](l.control.EventIndexes[:])
+	tr.offer.memory = Buffer{Address: windowfile.ControlBytes, Bytes: tr.mapping[windowfile.ControlBytes:]}
+	tr.offer.vectors = int(min(h.Vectors, windowfile.MaxVectors))
+	tr.offer.doorbells, tr.offer.eventIndexes = view[uint32](tr.control.Doorbells[:]), view[uint32](tr.control.EventIndexes[:])
 	return nil
 }
 
 // request has the daemon carry out one operation. It cannot be withdrawn, so the next waits for it.
-func (l *windowTransport) request(ctx context.Context, operation, offset, size uint32, value uint64) error {
-	l.requestMu.Lock()
-	defer l.requestMu.Unlock()
-	if err := l.awaitDone(ctx); err != nil {
+func (tr *windowTransport) request(ctx context.Context, operation, offset, size uint32, value uint64) error {
+	tr.requestMu.Lock()
+	defer tr.requestMu.Unlock()
+	if err := tr.awaitDone(ctx); err != nil {
 		return err
 	}
-	r := &l.control.Request
+	r := &tr.control.Request
 	r.Operation.Store(operation)
 	r.Offset.Store(offset)
 	r.Size.Store(size)
 	r.Value.Store(value)
-	l.sequence++
-	r.Sequence.Store(l.sequence)
-	l.ringBell(windowfile.BellRequest)
-	return l.awaitDone(ctx)
+	tr.sequence++
+	r.Sequence.Store(tr.sequence)
+	tr.ringBell(windowfile.BellRequest)
+	return tr.awaitDone(ctx)
 }
 
-func (l *windowTransport) awaitDone(ctx context.Context) error {
+func (tr *windowTransport) awaitDone(ctx context.Context) error {
 	start := time.Now()
-	for done := l.control.Done.Count.Load(); done != l.sequence; done = l.control.Done.Await(done, waitSlice) {
-		if err := errors.Join(ctx.Err(), l.err()); err != nil {
+	for done := tr.control.Done.Count.Load(); done != tr.sequence; done = tr.control.Done.Await(done, waitSlice) {
+		if err := errors.Join(ctx.Err(), tr.err()); err != nil {
 			return err
 		}
-		if time.Since(start) > l.timeout {
-			return fmt.Errorf("%w (%v)", ErrTimeout, l.timeout)
+		if time.Since(start) > tr.timeout {
+			return fmt.Errorf("%w (%v)", ErrTimeout, tr.timeout)
 		}
 	}
 	return nil
 }
 
 // ringBell waits if the FIFO is full. Any other failure shows in err.
-func (l *windowTransport) ringBell(message byte) {
+func (tr *windowTransport) ringBell(message byte) {
 	for {
-		if _, err := unix.Write(l.bell, []byte{message}); !errors.Is(err, unix.EAGAIN) {
+		if _, err := unix.Write(tr.bell, []byte{message}); !errors.Is(err, unix.EAGAIN) {
 			return
 		}
-		fds := [1]unix.PollFd{{Fd: int32(l.bell), Events: unix.POLLOUT}}
-		if n, _ := unix.Poll(fds[:], int(l.timeout.Milliseconds())); n == 0 {
+		fds := [1]unix.PollFd{{Fd: int32(tr.bell), Events: unix.POLLOUT}}
+		if n, _ := unix.Poll(fds[:], int(tr.timeout.Milliseconds())); n == 0 {
 			return
 		}
 	}
 }
 
-func (l *windowTransport) resources() *resources { return &l.offer }
+func (tr *windowTransport) resources() *resources { return &tr.offer }
 
 func checkRegister(offset uint32, size int) error {
 	if size != 4 && size != 8 || offset%4 != 0 || offset > nvme.RegDoorbells-uint32(size) {
@@ -176,50 +176,50 @@ func checkRegister(offset uint32, size int) error {
 	return nil
 }
 
-func (l *windowTransport) read(_ context.Context, offset uint32, size int) (uint64, error) {
-	if err := errors.Join(checkRegister(offset, size), l.err()); err != nil {
+func (tr *windowTransport) read(_ context.Context, offset uint32, size int) (uint64, error) {
+	if err := errors.Join(checkRegister(offset, size), tr.err()); err != nil {
 		return 0, err
 	}
-	value := uint64(l.control.Registers[offset/4].Load())
+	value := uint64(tr.control.Registers[offset/4].Load())
 	if size == 8 {
-		value |= uint64(l.control.Registers[offset/4+1].Load()) << 32
+		value |= uint64(tr.control.Registers[offset/4+1].Load()) << 32
 	}
 	return value, nil
 }
 
-func (l *windowTransport) write(ctx context.Context, offset uint32, size int, value uint64) error {
+func (tr *windowTransport) write(ctx context.Context, offset uint32, size int, value uint64) error {
 	if err := checkRegister(offset, size); err != nil {
 		return err
 	}
-	return l.request(ctx, windowfile.OpWrite, offset, uint32(size), value)
+	return tr.request(ctx, windowfile.OpWrite, offset, uint32(size), value)
 }
 
-func (l *windowTransport) notify(index, _ uint32) { l.ringBell(byte(index)) }
+func (tr *windowTransport) notify(index, _ uint32) { tr.ringBell(byte(index)) }
 
-func (l *windowTransport) route(context.Context, uint16) error { return nil }
+func (tr *windowTransport) route(context.Context, uint16) error { return nil }
 
-func (l *windowTransport) await(vector uint16, timeout time.Duration) bool {
-	before := l.seen[vector]
-	l.seen[vector] = l.control.Interrupts[vector].Await(before, timeout)
-	return l.seen[vector] != before
+func (tr *windowTransport) await(vector uint16, timeout time.Duration) bool {
+	before := tr.seen[vector]
+	tr.seen[vector] = tr.control.Interrupts[vector].Await(before, timeout)
+	return tr.seen[vector] != before
 }
 
-func (l *windowTransport) reset(ctx context.Context) error {
-	return l.request(ctx, windowfile.OpReset, 0, 0, 0)
+func (tr *windowTransport) reset(ctx context.Context) error {
+	return tr.request(ctx, windowfile.OpReset, 0, 0, 0)
 }
 
 // err is nil while the daemon restarts, for the FIFO's other end is then kept open for it.
-func (l *windowTransport) err() error {
-	fds := [1]unix.PollFd{{Fd: int32(l.bell)}}
-	if n, _ := unix.Poll(fds[:], 0); n > 0 || l.control.Header.State.Load() == windowfile.StateRevoked {
+func (tr *windowTransport) err() error {
+	fds := [1]unix.PollFd{{Fd: int32(tr.bell)}}
+	if n, _ := unix.Poll(fds[:], 0); n > 0 || tr.control.Header.State.Load() == windowfile.StateRevoked {
 		return ErrWindowClosed
 	}
 	return nil
 }
 
-func (l *windowTransport) close() {
+func (tr *windowTransport) close() {
 	// Closing one that was never opened is harmless.
-	_ = unix.Munmap(l.mapping)
-	_ = l.offer.file.Close()
-	_ = unix.Close(l.bell)
+	_ = unix.Munmap(tr.mapping)
+	_ = tr.offer.file.Close()
+	_ = unix.Close(tr.bell)
 }

@@ -76,7 +76,7 @@ func (r *CompletionRing) giveUp() error {
 	return fmt.Errorf("queue %d: %w", r.ID, ErrLostInterrupt)
 }
 
-// pause waits a little, and reports whether the ring is worth a look.
+// pause waits a little, and reports whether the ring is worth checking.
 func (r *CompletionRing) pause(waited time.Duration) bool {
 	if r.interrupts {
 		return r.controller.transport.await(r.ID, waitSlice)

@@ -103,7 +103,7 @@ func (x *exchange) receiveChallenge() (challenge, error) {
 		err = x.refuse(hashUnusable, "the target picked %v, but only %v are allowed", c.hash, x.Hashes)
 	case !slices.Contains(x.Groups, c.group):
 		err = x.refuse(groupUnusable, "the target picked the DH group %v, but only %v are allowed", c.group, x.Groups)
-	case len(c.value) != c.hash.Size() || c.sequence == 0 || c.group == NullGroup && len(c.public) != 0:
+	case len(c.value) != c.hash.Size() || c.sequence == 0 || c.group == nullGroup && len(c.public) != 0:
 		err = x.refuse(incorrectPayload, "the target's challenge is malformed")
 	}
 	return c, err
@@ -111,7 +111,7 @@ func (x *exchange) receiveChallenge() (challenge, error) {
 
 // agreeOnKey sets the session key and returns the host's public value.
 func (x *exchange) agreeOnKey(c challenge) ([]byte, error) {
-	if c.group == NullGroup {
+	if c.group == nullGroup {
 		return nil, nil
 	}
 	private := dhGroups[c.group].GenerateKey()

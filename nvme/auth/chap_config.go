@@ -9,30 +9,31 @@ import (
 	"github.com/npid-project/npid/internal/ffdhe"
 )
 
-// Group is a Diffie-Hellman group, numbered as on the wire (NVMe 2.1, 8.3.4.5.2).
+// Group is a Diffie-Hellman group, numbered as on the wire (NVMe 2.1, 8.3.4.5.2). UnmarshalText sets one by its
+// name.
 type Group uint8
 
-// The groups. With NullGroup there is no Diffie-Hellman exchange.
+// The groups. With nullGroup there is no Diffie-Hellman exchange.
 const (
-	NullGroup Group = iota
-	FFDHE2048
-	FFDHE3072
-	FFDHE4096
-	FFDHE6144
-	FFDHE8192
+	nullGroup Group = iota
+	ffdhe2048
+	ffdhe3072
+	ffdhe4096
+	ffdhe6144
+	ffdhe8192
 )
 
 var (
 	allHashes = []Hash{SHA256, SHA384, SHA512}
-	allGroups = []Group{NullGroup, FFDHE2048, FFDHE3072, FFDHE4096, FFDHE6144, FFDHE8192}
+	allGroups = []Group{nullGroup, ffdhe2048, ffdhe3072, ffdhe4096, ffdhe6144, ffdhe8192}
 	dhGroups  = map[Group]*ffdhe.Group{
-		FFDHE2048: ffdhe.Group2048, FFDHE3072: ffdhe.Group3072, FFDHE4096: ffdhe.Group4096,
-		FFDHE6144: ffdhe.Group6144, FFDHE8192: ffdhe.Group8192,
+		ffdhe2048: ffdhe.Group2048, ffdhe3072: ffdhe.Group3072, ffdhe4096: ffdhe.Group4096,
+		ffdhe6144: ffdhe.Group6144, ffdhe8192: ffdhe.Group8192,
 	}
 )
 
 func (g Group) String() string {
-	if g == NullGroup {
+	if g == nullGroup {
 		return "null"
 	}
 	if field := dhGroups[g]; field != nil {
@@ -41,12 +42,12 @@ func (g Group) String() string {
 	return fmt.Sprintf("group %d", uint8(g))
 }
 
-// UnmarshalText accepts a group's name. "none" also means NullGroup, because YAML
-// reads a bare null as no value.
+// UnmarshalText accepts null, ffdhe2048, ffdhe3072, ffdhe4096, ffdhe6144 and ffdhe8192. "none" also means null,
+// because YAML reads a bare null as no value.
 func (g *Group) UnmarshalText(text []byte) error {
 	name := strings.ToLower(string(text))
 	for _, known := range allGroups {
-		if name == known.String() || known == NullGroup && name == "none" {
+		if name == known.String() || known == nullGroup && name == "none" {
 			*g = known
 			return nil
 		}

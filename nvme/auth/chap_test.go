@@ -80,7 +80,7 @@ func (t *target) makeChallenge(negotiate []byte) {
 	value := make([]byte, t.hash.Size())
 	rand.Read(value)
 	var public []byte
-	if t.group != NullGroup {
+	if t.group != nullGroup {
 		t.private = dhGroups[t.group].GenerateKey()
 		public = t.private.Public()
 	}
@@ -123,7 +123,7 @@ func (t *target) judge(reply []byte) (err error) {
 func TestEveryHashAndGroup(t *testing.T) {
 	for _, hash := range allHashes {
 		for _, group := range allGroups {
-			if testing.Short() && group > FFDHE3072 {
+			if testing.Short() && group > ffdhe3072 {
 				continue
 			}
 			for messages, cfg := range map[int]CHAP{2: oneWay, 3: twoWay} {
@@ -142,7 +142,7 @@ func TestLeadingZeroes(t *testing.T) {
 		t.Skip("takes hundreds of exchanges")
 	}
 	for public, shared := false, false; !public || !shared; {
-		target := newTarget(SHA256, FFDHE2048)
+		target := newTarget(SHA256, ffdhe2048)
 		if err := target.serve(twoWay); err != nil {
 			t.Fatal(err)
 		}
@@ -152,13 +152,13 @@ func TestLeadingZeroes(t *testing.T) {
 
 func TestSequenceNumberSkipsZero(t *testing.T) {
 	lastSequence.Store(math.MaxUint32)
-	if err := newTarget(SHA256, NullGroup).serve(oneWay); err != nil {
+	if err := newTarget(SHA256, nullGroup).serve(oneWay); err != nil {
 		t.Error(err)
 	}
 }
 
 func TestOnlyAllowedChoicesAreOffered(t *testing.T) {
-	target := newTarget(SHA512, FFDHE2048)
+	target := newTarget(SHA512, ffdhe2048)
 	err := target.serve(CHAP{HostSecret: hostSecret, Hashes: allHashes[2:], Groups: allGroups[1:3]})
 	want := []byte{1, 0, 1, 2, 3, 34: 1, 2, 63: 0}
 	if got := target.seen[0]; err != nil || got[7] != 1 || !bytes.Equal(got[8:], want) {
@@ -186,7 +186,7 @@ func TestRefusals(t *testing.T) {
 		{"wrong controller secret", authenticationFailed, set(3, 6, 0)},
 		{"did not prove itself", authenticationFailed, set(3, 8, 0)},
 		{"only [sha512]", hashUnusable, func(_ *target, c *CHAP) { c.Hashes = allHashes[2:] }},
-		{"DH group null", groupUnusable, func(t *target, c *CHAP) { t.group, c.Groups = NullGroup, allGroups[1:] }},
+		{"DH group null", groupUnusable, func(t *target, c *CHAP) { t.group, c.Groups = nullGroup, allGroups[1:] }},
 		{"hash 9", hashUnusable, set(1, 8, 9)},
 		{"malformed", incorrectPayload, set(1, 12, 0)},
 		{"malformed", incorrectPayload, set(1, 6, 16)},
@@ -196,7 +196,7 @@ func TestRefusals(t *testing.T) {
 		{"sent message 0x0103", incorrectMessage, set(1, 1, 3)},
 		{"none of the DH groups", 0, set(1, 0, 0, 0xf1, 0, 0, 0, 0, 1, 5)},
 	} {
-		target, cfg := newTarget(SHA256, FFDHE2048), twoWay
+		target, cfg := newTarget(SHA256, ffdhe2048), twoWay
 		c.spoil(target, &cfg)
 		if err := target.serve(cfg); !errors.Is(err, ErrFailed) || !strings.Contains(err.Error(), c.want) || target.accepted {
 			t.Errorf("got %v, want %q", err, c.want)
@@ -219,7 +219,7 @@ func TestTransportErrorsAreNotRefusals(t *testing.T) {
 }
 
 func TestHangingUpOnTheAnswerIsARefusal(t *testing.T) {
-	target := newTarget(SHA256, NullGroup)
+	target := newTarget(SHA256, nullGroup)
 	err := Authenticate(oneWay, hostNQN, subNQN, target.take, func(buf []byte) error {
 		if kindOf(target.next) != challengeKind {
 			return io.EOF
@@ -252,7 +252,7 @@ func TestConfig(t *testing.T) {
 
 // No fixed bytes can answer a fresh challenge.
 func FuzzTargetMessages(f *testing.F) {
-	for _, group := range []Group{NullGroup, FFDHE2048} {
+	for _, group := range []Group{nullGroup, ffdhe2048} {
 		target := newTarget(SHA256, group)
 		if err := target.serve(twoWay); err != nil {
 			f.Fatal(err)

@@ -146,7 +146,7 @@ func (n *runner) fill(command *nvme.Command) {
 }
 
 func (n *runner) wait(ctx context.Context, spin bool) error {
-	const spins = 1 << 16 // Then something is amiss, and Wait will find out what.
+	const spins = 1 << 16 // After this many, Wait checks the controller.
 	for i := 0; spin && i < spins && !n.queue.CQ.Ready(); i++ {
 		host.Yield()
 	}
