@@ -86,13 +86,13 @@ func attach(t *testing.T, p *poller.Poller, address string, id uuid.UUID) *remot
 	return volume
 }
 
-// transferAll moves data in the longest pieces, all at once.
+// transferAll moves data in the longest chunks, all at once.
 func transferAll(t *testing.T, p *poller.Poller, channel bdev.Channel, op bdev.Op, data []byte) {
-	const pieceBlocks = bdev.MaxTransferBytes / target.DefaultBlockBytes
+	const chunkBlocks = bdev.MaxTransferBytes / target.DefaultBlockBytes
 	statuses := make(chan nvme.Status, len(data)/bdev.MaxTransferBytes)
 	p.Post(func() {
 		for i := range cap(statuses) {
-			r := &bdev.Request{Op: op, LBA: uint64(i * pieceBlocks), Blocks: pieceBlocks, Done: func(s nvme.Status) { statuses <- s }}
+			r := &bdev.Request{Op: op, LBA: uint64(i * chunkBlocks), Blocks: chunkBlocks, Done: func(s nvme.Status) { statuses <- s }}
 			r.Data.Begin(p.Accel(), bdev.MaxTransferBytes)
 			r.Data.AppendCopy(&accel.Region{Bytes: data[i*bdev.MaxTransferBytes:]})
 			channel.Submit(r)

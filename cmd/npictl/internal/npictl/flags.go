@@ -101,8 +101,8 @@ func (a *app) deviceFlag(cmd *cobra.Command, into *string, usage string) {
 func (a *app) completing(sources ...func(context.Context) []string) cobra.CompletionFunc {
 	return func(cmd *cobra.Command, _ []string, prefix string) (names []string, _ cobra.ShellCompDirective) {
 		var err error
-		a.link.timeout = 2 * time.Second
-		if a.client, err = a.link.open(); err == nil {
+		a.connection.timeout = 2 * time.Second
+		if a.client, err = a.connection.open(); err == nil {
 			for _, source := range sources {
 				names = append(names, source(cmd.Context())...)
 			}

@@ -39,7 +39,7 @@ type app struct {
 	stdin          io.Reader
 	stdout, stderr io.Writer
 	json           bool
-	link           link
+	connection     connection
 	client         npidv1.ControlServiceClient
 
 	started    bool // cobra accepted the command line
@@ -49,7 +49,7 @@ type app struct {
 // Run runs one command line and returns the exit status.
 func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	a := &app{stdin: stdin, stdout: stdout, stderr: stderr}
-	defer a.link.close()
+	defer a.connection.close()
 	root := a.rootCommand()
 	root.SetArgs(args)
 	root.SetOut(stdout)
@@ -82,13 +82,13 @@ func (a *app) rootCommand() *cobra.Command {
 		SilenceErrors: true,
 	}
 	f := root.PersistentFlags()
-	f.StringVarP(&a.link.address, "address", "a", os.Getenv("NPID_ADDRESS"), "the daemon, as unix:PATH or host:port, if not at its usual socket ($NPID_ADDRESS)")
-	f.StringVar(&a.link.certFile, "cert", os.Getenv("NPID_CERT"), "PEM `file` with the client certificate for mutual TLS ($NPID_CERT)")
-	f.StringVar(&a.link.keyFile, "cert-key", os.Getenv("NPID_CERT_KEY"), "PEM `file` with its private key ($NPID_CERT_KEY)")
-	f.StringVar(&a.link.caFile, "ca", os.Getenv("NPID_CA"), "PEM `file` with the CA of the daemon's certificate ($NPID_CA)")
-	f.StringVar(&a.link.serverName, "server-name", "", "the `name` in the daemon's certificate, if not the address's host")
-	f.BoolVar(&a.link.plaintext, "insecure-plaintext", false, "send requests, and any keys in them, unencrypted beyond loopback")
-	f.DurationVar(&a.link.timeout, "timeout", time.Minute, "how long to wait for each reply")
+	f.StringVarP(&a.connection.address, "address", "a", os.Getenv("NPID_ADDRESS"), "the daemon, as unix:PATH or host:port, if not at its usual socket ($NPID_ADDRESS)")
+	f.StringVar(&a.connection.certFile, "cert", os.Getenv("NPID_CERT"), "PEM `file` with the client certificate for mutual TLS ($NPID_CERT)")
+	f.StringVar(&a.connection.keyFile, "cert-key", os.Getenv("NPID_CERT_KEY"), "PEM `file` with its private key ($NPID_CERT_KEY)")
+	f.StringVar(&a.connection.caFile, "ca", os.Getenv("NPID_CA"), "PEM `file` with the CA of the daemon's certificate ($NPID_CA)")
+	f.StringVar(&a.connection.serverName, "server-name", "", "the `name` in the daemon's certificate, if not the address's host")
+	f.BoolVar(&a.connection.plaintext, "insecure-plaintext", false, "send requests, and any keys in them, unencrypted beyond loopback")
+	f.DurationVar(&a.connection.timeout, "timeout", time.Minute, "how long to wait for each reply")
 	f.BoolVar(&a.json, "json", false, "print JSON")
 	root.AddCommand(a.statusCommand(), a.deviceCommand(), a.volumeCommand(), a.qosCommand(),
 		a.accelCommand(), a.topCommand(), a.statsCommand(), a.watchCommand())
@@ -133,7 +133,7 @@ func (a *app) leaf(cmd *cobra.Command, arg operand, run func(ctx context.Context
 	}
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		a.started = true
-		if a.client, err = a.link.open(); err != nil {
+		if a.client, err = a.connection.open(); err != nil {
 			return err
 		}
 		name := cmp.Or(args...)

@@ -54,10 +54,10 @@ func TestAmounts(t *testing.T) {
 
 func TestPlaintextBeyondLoopbackMustBeAskedFor(t *testing.T) {
 	for address, allowed := range map[string]bool{"127.0.0.1:1": true, "[::1]:1": true, "localhost:1": true, "192.0.2.1:1": false} {
-		if _, err := new(link).credentials("tcp", address); errors.As(err, new(usageError)) == allowed {
+		if _, err := new(connection).credentials("tcp", address); errors.As(err, new(usageError)) == allowed {
 			t.Errorf("%s: %v", address, err)
 		}
-		if _, err := (&link{plaintext: true}).credentials("tcp", address); err != nil {
+		if _, err := (&connection{plaintext: true}).credentials("tcp", address); err != nil {
 			t.Errorf("%s, asked for: %v", address, err)
 		}
 	}

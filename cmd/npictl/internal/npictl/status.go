@@ -152,7 +152,7 @@ func (a *app) watch(ctx context.Context, _ string) error {
 	case errors.Is(err, io.EOF):
 		return errors.New("the daemon stopped")
 	}
-	return a.link.explain(npidv1.ControlService_Watch_FullMethodName, status.Convert(err), reached)
+	return a.connection.explain(npidv1.ControlService_Watch_FullMethodName, status.Convert(err), reached)
 }
 
 func describeEvent(event *npidv1.WatchResponse) string {

@@ -27,8 +27,8 @@ import (
 // maxReplyBytes holds the lists and counters of a full daemon.
 const maxReplyBytes = 64 << 20
 
-// link is the connection to the daemon. It turns the errors of calls into advice.
-type link struct {
+// connection leads to the daemon. It turns the errors of calls into advice.
+type connection struct {
 	address                               string
 	certFile, keyFile, caFile, serverName string
 	plaintext                             bool
@@ -38,20 +38,20 @@ type link struct {
 	dialErr atomic.Pointer[error] // gRPC keeps only its text
 }
 
-func (l *link) open() (npidv1.ControlServiceClient, error) {
-	if l.address == "" {
-		l.address = config.DefaultGRPCAddress()
-	} else if strings.HasPrefix(l.address, "/") || strings.HasPrefix(l.address, ".") {
-		l.address = "unix:" + l.address
+func (c *connection) open() (npidv1.ControlServiceClient, error) {
+	if c.address == "" {
+		c.address = config.DefaultGRPCAddress()
+	} else if strings.HasPrefix(c.address, "/") || strings.HasPrefix(c.address, ".") {
+		c.address = "unix:" + c.address
 	}
-	network, address, err := config.SplitAddress(l.address)
+	network, address, err := config.SplitAddress(c.address)
 	if err != nil {
 		return nil, usagef("--address: %w", err)
 	}
-	if l.timeout <= 0 {
+	if c.timeout <= 0 {
 		return nil, usagef("--timeout must be above zero")
 	}
-	creds, err := l.credentials(network, address)
+	creds, err := c.credentials(network, address)
 	if err != nil {
 		return nil, err
 	}
@@ -59,73 +59,73 @@ func (l *link) open() (npidv1.ControlServiceClient, error) {
 	if network == "tcp" {
 		authority = address
 	}
-	l.conn, err = grpc.NewClient("passthrough:///"+strings.ReplaceAll(authority, "%", "%25"),
-		grpc.WithTransportCredentials(creds), grpc.WithUnaryInterceptor(l.call), grpc.WithUserAgent("npictl"),
+	c.conn, err = grpc.NewClient("passthrough:///"+strings.ReplaceAll(authority, "%", "%25"),
+		grpc.WithTransportCredentials(creds), grpc.WithUnaryInterceptor(c.call), grpc.WithUserAgent("npictl"),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReplyBytes)),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
 			conn, err := new(net.Dialer).DialContext(ctx, network, address)
-			l.dialErr.Store(&err)
+			c.dialErr.Store(&err)
 			return conn, err
 		}))
-	return npidv1.NewControlServiceClient(l.conn), err
+	return npidv1.NewControlServiceClient(c.conn), err
 }
 
-func (l *link) close() {
-	if l.conn != nil {
-		_ = l.conn.Close()
+func (c *connection) close() {
+	if c.conn != nil {
+		_ = c.conn.Close()
 	}
 }
 
-func (l *link) usesTLS() bool { return l.certFile != "" || l.keyFile != "" || l.caFile != "" }
+func (c *connection) usesTLS() bool { return c.certFile != "" || c.keyFile != "" || c.caFile != "" }
 
-func (l *link) credentials(network, address string) (credentials.TransportCredentials, error) {
+func (c *connection) credentials(network, address string) (credentials.TransportCredentials, error) {
 	switch {
 	case network == "unix": // the daemon never uses TLS there
-	case l.usesTLS():
-		return l.mutualTLS()
-	case !l.plaintext && !config.IsLoopback(address):
+	case c.usesTLS():
+		return c.mutualTLS()
+	case !c.plaintext && !config.IsLoopback(address):
 		return nil, usagef("%s is not on this machine: give --cert, --cert-key and --ca for mutual TLS, or --insecure-plaintext", address)
 	}
 	return insecure.NewCredentials(), nil
 }
 
-func (l *link) mutualTLS() (credentials.TransportCredentials, error) {
-	if l.certFile == "" || l.keyFile == "" {
+func (c *connection) mutualTLS() (credentials.TransportCredentials, error) {
+	if c.certFile == "" || c.keyFile == "" {
 		return nil, usagef("mutual TLS needs both --cert and --cert-key")
 	}
-	cert, err := tls.LoadX509KeyPair(l.certFile, l.keyFile)
+	cert, err := tls.LoadX509KeyPair(c.certFile, c.keyFile)
 	if err != nil {
 		return nil, fmt.Errorf("--cert and --cert-key: %w", err)
 	}
-	cfg := &tls.Config{Certificates: []tls.Certificate{cert}, ServerName: l.serverName, MinVersion: tls.VersionTLS12}
-	if l.caFile != "" {
-		pem, err := os.ReadFile(l.caFile)
+	cfg := &tls.Config{Certificates: []tls.Certificate{cert}, ServerName: c.serverName, MinVersion: tls.VersionTLS12}
+	if c.caFile != "" {
+		pem, err := os.ReadFile(c.caFile)
 		if err != nil {
 			return nil, fmt.Errorf("--ca: %w", err)
 		}
 		if cfg.RootCAs = x509.NewCertPool(); !cfg.RootCAs.AppendCertsFromPEM(pem) {
-			return nil, fmt.Errorf("--ca: %s holds no PEM certificate", l.caFile)
+			return nil, fmt.Errorf("--ca: %s holds no PEM certificate", c.caFile)
 		}
 	}
 	return credentials.NewTLS(cfg), nil
 }
 
-func (l *link) call(ctx context.Context, method string, request, reply any,
+func (c *connection) call(ctx context.Context, method string, request, reply any,
 	conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption,
 ) error {
-	ctx, cancel := context.WithTimeout(ctx, l.timeout)
+	ctx, cancel := context.WithTimeout(ctx, c.timeout)
 	defer cancel()
 	var daemon peer.Peer
 	if err := invoke(ctx, method, request, reply, conn, append(options, grpc.Peer(&daemon))...); err != nil {
-		return l.explain(method, status.Convert(err), daemon.Addr != nil)
+		return c.explain(method, status.Convert(err), daemon.Addr != nil)
 	}
 	return nil
 }
 
 // explain adds what to do next. reached tells the daemon's own refusals from a failure to connect.
-func (l *link) explain(method string, s *status.Status, reached bool) error {
+func (c *connection) explain(method string, s *status.Status, reached bool) error {
 	if !reached && s.Code() != codes.Canceled {
-		return l.explainNoDaemon(s)
+		return c.explainNoDaemon(s)
 	}
 	message := printable(s.Message())
 	if next := nextStep(method, s.Code()); next != "" {
@@ -134,13 +134,13 @@ func (l *link) explain(method string, s *status.Status, reached bool) error {
 	return errors.New(message)
 }
 
-func (l *link) explainNoDaemon(s *status.Status) error {
+func (c *connection) explainNoDaemon(s *status.Status) error {
 	var dialErr error
-	if stored := l.dialErr.Load(); stored != nil {
+	if stored := c.dialErr.Load(); stored != nil {
 		dialErr = *stored
 	}
 	cause, next := s.Message(), "If it uses mutual TLS, give --cert, --cert-key and --ca."
-	if l.usesTLS() {
+	if c.usesTLS() {
 		next = "Check that it uses TLS, that --ca signed its certificate for this name (see --server-name), and that it trusts --cert."
 	}
 	if dialErr != nil {
@@ -149,7 +149,7 @@ func (l *link) explainNoDaemon(s *status.Status) error {
 	if errors.Is(dialErr, fs.ErrPermission) {
 		next = "Run as root, or join the group that owns the socket."
 	}
-	return fmt.Errorf("cannot reach npid at %s: %s\n%s", l.address, cause, next)
+	return fmt.Errorf("cannot reach npid at %s: %s\n%s", c.address, cause, next)
 }
 
 func rootCause(err error) error {
