@@ -97,7 +97,7 @@ func TestCallsOfSPDKCSI(t *testing.T) {
 	must(t, r.remove(handle))
 	must(t, r.remove(handle))
 	r.Restart()
-	if all, folders := r.picture(); proto.Size(all[0])+proto.Size(all[1])+len(folders) != 0 {
+	if all, folders := r.snapshot(); proto.Size(all[0])+proto.Size(all[1])+len(folders) != 0 {
 		t.Errorf("left behind: %v %v", all, folders)
 	}
 }

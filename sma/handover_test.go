@@ -87,7 +87,7 @@ func TestWriteLeftForASuccessorIsWaitedOutAfterAStop(t *testing.T) {
 	r.stickWrite()
 	r.stopForGood()
 	if r.Start(); r.volume(0).Fences == 0 {
-		t.Error("the volume is not held")
+		t.Error("the volume is not quiesced")
 	}
 }
 

@@ -141,8 +141,8 @@ func (r rig) awaitState(index int, state npidv1.VolumeState) {
 	eventually(r.t, "the volume is "+state.String(), func() bool { return r.volume(index).State == state })
 }
 
-// picture is all that a call could change, without what changes by itself.
-func (r rig) picture() (all []proto.Message, folders []string) {
+// snapshot is all that a call could change, without what changes by itself.
+func (r rig) snapshot() (all []proto.Message, folders []string) {
 	r.t.Helper()
 	devices, err := r.Control.ListDevices(r.t.Context(), &npidv1.ListDevicesRequest{})
 	must(r.t, err)
@@ -159,13 +159,13 @@ func (r rig) picture() (all []proto.Message, folders []string) {
 	return []proto.Message{devices, volumes}, folders
 }
 
-// unchanged returns a function that fails a test if the picture is no longer as it is now.
+// unchanged returns a function that fails a test if the snapshot is no longer as it is now.
 func (r rig) unchanged() func(*testing.T) {
 	r.t.Helper()
-	before, foldersBefore := r.picture()
+	before, foldersBefore := r.snapshot()
 	return func(t *testing.T) {
 		t.Helper()
-		after, foldersAfter := r.picture()
+		after, foldersAfter := r.snapshot()
 		if !proto.Equal(before[0], after[0]) || !proto.Equal(before[1], after[1]) || len(foldersBefore) != len(foldersAfter) {
 			t.Errorf("the state changed from\n%v %v to\n%v %v", before, foldersBefore, after, foldersAfter)
 		}

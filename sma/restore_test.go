@@ -221,22 +221,22 @@ func TestDetachWaitsOutAWriteEvenAcrossARestart(t *testing.T) {
 func (r rig) reboot(uptime time.Duration) {
 	r.Stop()
 	must(r.t, os.RemoveAll(r.Config.RunDir))
-	r.stamp(time.Now().Add(-uptime - time.Second))
+	r.backdateGeneration(time.Now().Add(-uptime - time.Second))
 	r.Options.Uptime = uptime
 	r.Start()
 }
 
-// stamp makes it seem that the daemon last started at the given time, under another boot id.
-func (r rig) stamp(at time.Time) {
+// backdateGeneration makes it seem that the daemon last started at the given time, under another boot id.
+func (r rig) backdateGeneration(at time.Time) {
 	path := filepath.Join(r.Config.StateDir, "stamp")
 	must(r.t, os.WriteFile(path, []byte("another"), 0o600))
 	must(r.t, os.Chtimes(path, at, at))
 }
 
-func TestVolumeIsHeldWhenTheNotesOnItsWritesAreLost(t *testing.T) {
+func TestVolumeIsQuiescedWhenItsWriteIntentsAreLost(t *testing.T) {
 	for name, c := range map[string]struct {
-		lose func(rig)
-		held bool
+		lose     func(rig)
+		quiesced bool
 	}{
 		"reboot longer than the fence":  {func(r rig) { r.reboot(2 * time.Hour) }, false},
 		"reboot shorter than the fence": {func(r rig) { r.reboot(time.Minute) }, true},
@@ -244,7 +244,7 @@ func TestVolumeIsHeldWhenTheNotesOnItsWritesAreLost(t *testing.T) {
 			r.reboot(2 * time.Hour)
 			r.Stop()
 			must(r.t, os.RemoveAll(r.Config.RunDir))
-			r.stamp(time.Now())
+			r.backdateGeneration(time.Now())
 			r.Start()
 		}, true},
 		"another run folder used meanwhile": {func(r rig) {
@@ -268,8 +268,8 @@ func TestVolumeIsHeldWhenTheNotesOnItsWritesAreLost(t *testing.T) {
 			r.stickWrite()
 			c.lose(r)
 			for range 2 {
-				if held := r.volume(0).Fences > 0; held != c.held {
-					t.Errorf("held is %v", held)
+				if quiesced := r.volume(0).Fences > 0; quiesced != c.quiesced {
+					t.Errorf("quiesced is %v", quiesced)
 				}
 				r.Restart()
 			}
@@ -277,28 +277,28 @@ func TestVolumeIsHeldWhenTheNotesOnItsWritesAreLost(t *testing.T) {
 	}
 }
 
-func TestVolumeIsRestoredHeldAfterAWriteWasGivenUp(t *testing.T) {
+func TestVolumeIsRestoredQuiescedAfterAWriteWasGivenUp(t *testing.T) {
 	r := newRig(t, 1)
 	r.stickWrite()
 	for range 2 {
 		if r.Restart(); r.volume(0).Fences == 0 {
-			t.Error("the volume is not held")
+			t.Error("the volume is not quiesced")
 		}
 	}
 }
 
-func TestVolumeIsNotHeldAfterACleanStop(t *testing.T) {
+func TestVolumeIsNotQuiescedAfterACleanStop(t *testing.T) {
 	r := newRig(t, 1)
 	r.Config.Fabric.Defaults.FenceTime = time.Hour
 	disk, err := r.Host(r.Start().Create(function(0), r.Volume(0))).OpenDisk(t.Context(), 1)
 	must(t, err)
 	must(t, disk.WriteAt(t.Context(), make([]byte, 4096), 0))
 	if r.Restart(); r.volume(0).Fences != 0 {
-		t.Error("the volume is held")
+		t.Error("the volume is quiesced")
 	}
 }
 
-func TestCrashHoldsAWrittenVolumeUnlessItsHostIsAdopted(t *testing.T) {
+func TestCrashQuiescesAWrittenVolumeUnlessItsHostIsAdopted(t *testing.T) {
 	for _, hostStays := range []bool{true, false} {
 		r := newRig(t, 1)
 		r.Options.Store, r.Config.Fabric.Defaults.FenceTime = handover.NewMemory(), time.Hour
@@ -307,7 +307,7 @@ func TestCrashHoldsAWrittenVolumeUnlessItsHostIsAdopted(t *testing.T) {
 			r.Host(device)
 		}
 		r.Stop()
-		// What a crash after a write leaves, and a clean stop does not.
+		// What the first release leaves after a write and a crash, and a clean stop does not.
 		must(t, os.WriteFile(filepath.Join(r.Config.RunDir, "writes", device.VolumeIds[0]+".written"), nil, 0o600))
 		if r.Restart(); (r.volume(0).Fences == 0) != hostStays {
 			t.Errorf("hostStays is %v, and the volume has %d fences", hostStays, r.volume(0).Fences)

@@ -24,10 +24,10 @@ import (
 	"github.com/npid-project/npid/internal/control/config"
 	"github.com/npid-project/npid/internal/control/datapath"
 	"github.com/npid-project/npid/internal/control/metrics"
+	"github.com/npid-project/npid/internal/control/model"
 	"github.com/npid-project/npid/internal/control/store"
 	"github.com/npid-project/npid/internal/dirlock"
 	"github.com/npid-project/npid/internal/version"
-	"github.com/npid-project/npid/sma"
 )
 
 // Options is what a daemon takes from its process. The zero value is usable.
@@ -48,9 +48,9 @@ type Daemon struct {
 	grpcListeners []net.Listener
 	httpListener  net.Listener // nil without metrics
 	dataPath      *datapath.DataPath
-	model         *sma.Model
+	model         *model.Model
 	metrics       *metrics.Registry
-	pulse         pulse
+	liveness      liveness
 
 	stopping chan struct{}
 	undo     []func() error // run last to first
@@ -110,12 +110,12 @@ func (d *Daemon) start(uptime time.Duration) error {
 		return err
 	}
 	d.atStop(d.dataPath.Stop)
-	d.pulse.turn = func() { d.dataPath.Stats() }
+	d.liveness.turn = func() { d.dataPath.Stats() }
 
-	parts := sma.Parts{
+	parts := model.Parts{
 		Config: c, Log: d.log, Store: stored, Descriptors: d.descriptors, DataPath: d.dataPath, Fabric: d.startFabric(), Uptime: uptime,
 	}
-	if d.model, err = sma.Open(parts, state); err != nil {
+	if d.model, err = model.Open(parts, state); err != nil {
 		return err
 	}
 	d.undo = append(d.undo, d.stopModel)

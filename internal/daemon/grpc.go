@@ -12,6 +12,9 @@ import (
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
+
+	"github.com/npid-project/npid/internal/control/api"
+	"github.com/npid-project/npid/sma"
 )
 
 const (
@@ -60,8 +63,9 @@ func connectionLimits() []grpc.ServerOption {
 
 func (d *Daemon) serveGRPC(security credentials.TransportCredentials) {
 	server := grpc.NewServer(append(connectionLimits(),
-		grpc.Creds(security), grpc.UnaryInterceptor(d.observeUnary), grpc.StreamInterceptor(d.observeStream))...)
-	d.model.Register(server)
+		grpc.Creds(security), grpc.ChainUnaryInterceptor(d.observeUnary, d.recoverUnary), grpc.ChainStreamInterceptor(d.observeStream, d.recoverStream))...)
+	(*sma.Model)(d.model).RegisterAgent(server)
+	api.Register(server, d.model)
 	checks := health.NewServer()
 	for service := range server.GetServiceInfo() {
 		checks.SetServingStatus(service, healthpb.HealthCheckResponse_SERVING)

@@ -61,22 +61,22 @@ func (d *Daemon) serveHTTP() {
 func (d *Daemon) answerHealth(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithTimeout(r.Context(), healthTimeout)
 	defer cancel()
-	if !d.pulse.felt(ctx) {
+	if !d.liveness.alive(ctx) {
 		http.Error(w, "a poller is stuck", http.StatusServiceUnavailable)
 		return
 	}
 	fmt.Fprintln(w, "ok")
 }
 
-// pulse tells whether the pollers turn. All who ask share one probe, which a stuck poller keeps for ever.
-type pulse struct {
+// liveness tells whether the pollers turn. All who ask share one probe, which a stuck poller keeps for ever.
+type liveness struct {
 	turn  func()
 	probe singleflight.Group
 }
 
-func (p *pulse) felt(ctx context.Context) bool {
+func (l *liveness) alive(ctx context.Context) bool {
 	select {
-	case <-p.probe.DoChan("", func() (any, error) { p.turn(); return nil, nil }):
+	case <-l.probe.DoChan("", func() (any, error) { l.turn(); return nil, nil }):
 		return true
 	case <-ctx.Done():
 		return false

@@ -61,7 +61,7 @@ func (d *Daemon) notify(state string) {
 
 // feedWatchdog feeds it only while every poller turns.
 func (d *Daemon) feedWatchdog(ctx context.Context, period time.Duration) {
-	for d.pulse.felt(ctx) {
+	for d.liveness.alive(ctx) {
 		d.notify(systemd.SdNotifyWatchdog)
 		select {
 		case <-ctx.Done():

@@ -15,23 +15,27 @@ import (
 	"github.com/npid-project/npid/bdev/remote"
 	"github.com/npid-project/npid/internal/control/datapath"
 	"github.com/npid-project/npid/internal/version"
-	"github.com/npid-project/npid/npi"
-	"github.com/npid-project/npid/nvmf"
 )
 
 // Device is one device's counters.
 type Device struct {
 	Name, State string
-	Host        npi.Status
+	Host        Host
 	Throttling  bdev.LimiterStats
 	Volumes     []Volume
+}
+
+// Host is what a device's front end counts of its host.
+type Host struct {
+	Queues, InFlight                       int
+	Interrupts, Resets, Failures, Replayed uint64
 }
 
 // Volume is one volume's counters.
 type Volume struct {
 	ID, State  string
 	Bytes      uint64
-	Commands   *nvmf.Stats // nil while no host can see it
+	Commands   *bdev.Stats // nil while no host can see it
 	Fabric     remote.Status
 	Throttling bdev.LimiterStats
 }

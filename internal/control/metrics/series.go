@@ -44,7 +44,7 @@ var (
 	volumeRetries    = describe("volume_retries_total", "device volume", "Commands sent to a target again.")
 	volumeTimeouts   = describe("volume_timeouts_total", "device volume", "Requests that failed because no path served them in time.")
 	volumeDigests    = describe("volume_digest_errors_total", "device volume", "Bad data digests, in either direction.")
-	volumeFenced     = describe("volume_fenced_writes_total", "device volume", "Writes held because their fate was unknown.")
+	volumeFenced     = describe("volume_fenced_writes_total", "device volume", "Writes fenced because their fate was unknown.")
 	volumeFences     = describe("volume_fences", "device volume", "Writes of unknown fate that may still land.")
 	volumeUnflushed  = describe("volume_unflushed_losses_total", "device volume", "Connections lost after writes that no flush had covered.")
 

@@ -20,12 +20,12 @@ type Device struct {
 	Serial string             `json:"serial"`
 	Limits Limits             `json:"limits,omitzero"`
 
-	// Vacated is by namespace id.
-	Vacated map[uint32]Vacancy `json:"vacated,omitempty"`
+	// Quarantined is by namespace id.
+	Quarantined map[uint32]Quarantine `json:"vacated,omitempty"`
 }
 
-// Vacancy is the last volume to leave a namespace id while a host was there.
-type Vacancy struct {
+// Quarantine names the last volume to leave a namespace id while a host was there.
+type Quarantine struct {
 	ID uuid.UUID `json:"id"`
 	At time.Time `json:"at"`
 }
@@ -44,7 +44,7 @@ type Volume struct {
 	// Sealed is from [Store.Seal].
 	Sealed []byte `json:"sealed,omitempty"`
 
-	// Detaching marks a volume that its host has lost, but whose writes may yet land.
+	// Detaching is set for a volume that its host has lost, but whose writes may yet land.
 	Detaching bool `json:"detaching,omitempty"`
 }
 

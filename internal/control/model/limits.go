@@ -1,11 +1,9 @@
-package sma
+package model
 
 import (
 	"context"
 
 	"github.com/google/uuid"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/internal/control/store"
@@ -52,54 +50,54 @@ func describeLimits(limits store.Limits) *npidv1.Limits {
 	return message
 }
 
-// setLimits changes a volume's limits, or with no id the device's. With an id, the name may be empty.
-func (m *Model) setLimits(ctx context.Context, deviceName string, id uuid.UUID, change *npidv1.Limits) (store.Limits, error) {
+// SetLimits changes a volume's limits, or with no id the device's, and returns them all. With an id, the name may be empty.
+func (m *Model) SetLimits(ctx context.Context, deviceName string, id uuid.UUID, change *npidv1.Limits) (*npidv1.Limits, error) {
 	if id == uuid.Nil {
 		return m.limitDevice(ctx, deviceName, change)
 	}
 	if _, err := m.findDevice(deviceName); err != nil && deviceName != "" {
-		return store.Limits{}, err
+		return nil, err
 	}
 	unlock, err := m.lock(ctx, id)
 	if err != nil {
-		return store.Limits{}, err
+		return nil, err
 	}
 	defer unlock()
 	v, err := m.findVolume(id)
 	switch {
 	case err != nil:
-		return store.Limits{}, err
+		return nil, err
 	case v.record.Detaching:
-		return store.Limits{}, status.Errorf(codes.NotFound, "volume %s is being detached", id)
+		return nil, Errorf(NotFound, "volume %s is being detached", id)
 	case deviceName != "" && deviceName != v.device.name:
-		return store.Limits{}, invalid("volume_id", "volume %s is on device %s, not %s", id, v.device.name, deviceName)
+		return nil, Invalidf("volume_id", "volume %s is on device %s, not %s", id, v.device.name, deviceName)
 	}
 	record := v.record
 	record.Limits = changeLimits(record.Limits, change)
 	if err := m.commit(store.PutVolume(record)); err != nil {
-		return store.Limits{}, err
+		return nil, err
 	}
 	v.limiter.Set(ratesOf(record.Limits))
 	m.publish(func() { v.record = record })
-	return record.Limits, nil
+	return describeLimits(record.Limits), nil
 }
 
-func (m *Model) limitDevice(ctx context.Context, name string, change *npidv1.Limits) (store.Limits, error) {
+func (m *Model) limitDevice(ctx context.Context, name string, change *npidv1.Limits) (*npidv1.Limits, error) {
 	unlock, err := m.lock(ctx, name)
 	if err != nil {
-		return store.Limits{}, err
+		return nil, err
 	}
 	defer unlock()
 	d, err := m.findDevice(name)
 	if err != nil {
-		return store.Limits{}, err
+		return nil, err
 	}
 	record := d.record
 	record.Limits = changeLimits(record.Limits, change)
 	if err := m.commit(store.PutDevice(record)); err != nil {
-		return store.Limits{}, err
+		return nil, err
 	}
 	d.limiter.Set(ratesOf(record.Limits))
 	m.publish(func() { d.record = record })
-	return record.Limits, nil
+	return describeLimits(record.Limits), nil
 }

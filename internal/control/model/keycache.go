@@ -1,4 +1,4 @@
-package sma
+package model
 
 import (
 	"encoding/json"
@@ -7,8 +7,6 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/internal/control/store"
@@ -18,17 +16,17 @@ import (
 // A data key that may not go on a disk is left with the keeper of descriptors,
 // in a sealed file in memory. So it lasts as long as the hosts' attachments do.
 
-func (v *volume) heldKeyName() string { return "key." + v.id.String() }
+func (v *volume) cachedKeyName() string { return "key." + v.id.String() }
 
-// holdKey does nothing for a volume whose key is stored.
-func (m *Model) holdKey(v *volume, secrets store.Secrets) error {
+// cacheKey does nothing for a volume whose key is stored.
+func (m *Model) cacheKey(v *volume, secrets store.Secrets) error {
 	if v.record.Spec.Encryption.GetKeyStorage() != npidv1.KeyStorage_KEY_STORAGE_NONE || m.parts.Descriptors == handover.None {
 		return nil
 	}
 	text, _ := json.Marshal(store.Secrets{Key: secrets.Key, Key2: secrets.Key2}) // Strings always marshal.
 	defer clear(text)
-	if err := putSealed(m.parts.Descriptors, v.heldKeyName(), text); err != nil {
-		return status.Errorf(codes.ResourceExhausted, "keep the key of volume %s for a restart: %v", v.id, err)
+	if err := putSealed(m.parts.Descriptors, v.cachedKeyName(), text); err != nil {
+		return Errorf(Exhausted, "keep the key of volume %s for a restart: %v", v.id, err)
 	}
 	return nil
 }
@@ -49,17 +47,17 @@ func putSealed(descriptors handover.Store, name string, content []byte) error {
 	return descriptors.Put(name, fd)
 }
 
-// inheritKey adds the key that a predecessor held to secrets, and reports whether there was one.
+// inheritKey adds the key that a predecessor cached to secrets, and reports whether there was one.
 func (m *Model) inheritKey(v *volume, secrets *store.Secrets) bool {
-	fd, ok := m.parts.Descriptors.Take(v.heldKeyName())
+	fd, ok := m.parts.Descriptors.Take(v.cachedKeyName())
 	if !ok {
 		return false
 	}
-	file := os.NewFile(uintptr(fd), v.heldKeyName())
+	file := os.NewFile(uintptr(fd), v.cachedKeyName())
 	defer file.Close()
 	text, err := io.ReadAll(io.NewSectionReader(file, 0, math.MaxInt64)) // Every process shares the file's own offset.
 	defer clear(text)
 	return err == nil && json.Unmarshal(text, secrets) == nil
 }
 
-func (m *Model) dropKey(v *volume) { m.parts.Descriptors.Remove(v.heldKeyName()) }
+func (m *Model) dropKey(v *volume) { m.parts.Descriptors.Remove(v.cachedKeyName()) }

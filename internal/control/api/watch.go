@@ -1,13 +1,12 @@
-package sma
+package api
 
 import (
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/npid-project/npid/internal/control/model"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
@@ -21,19 +20,17 @@ const (
 
 type watchEvent = npidv1.WatchResponse
 
-// Watch compares whole pictures, so a slow reader holds nothing up and queues nothing.
+// Watch compares whole snapshots, so a slow reader holds nothing up and queues nothing.
 func (c *control) Watch(_ *npidv1.WatchRequest, stream grpc.ServerStreamingServer[watchEvent]) error {
 	defer c.watchers.Add(-1)
 	if c.watchers.Add(1) > maxWatchers {
-		return status.Errorf(codes.ResourceExhausted, "the daemon has its limit of %d watchers", maxWatchers)
+		return model.Errorf(model.Exhausted, "the daemon has its limit of %d watchers", maxWatchers)
 	}
 	m := c.model
-	var sent picture
+	var sent snapshot
 	for first := true; ; first = false {
-		m.mu.Lock()
-		changed := m.changed
-		m.mu.Unlock()
-		events := sent.advance(m.describeAll())
+		changed := m.Changed()
+		events := sent.advance(m.Snapshot())
 		if first {
 			events = append(events, &watchEvent{Event: &npidv1.WatchResponse_Synced_{Synced: new(npidv1.WatchResponse_Synced)}})
 		}
@@ -46,23 +43,23 @@ func (c *control) Watch(_ *npidv1.WatchRequest, stream grpc.ServerStreamingServe
 		case <-changed:
 			time.Sleep(watchPause)
 		case <-time.After(watchPoll):
-		case <-m.ctx.Done():
-			return errClosing
+		case <-m.Closing():
+			return model.ErrClosing
 		case <-stream.Context().Done():
-			return status.FromContextError(stream.Context().Err()).Err()
+			return stream.Context().Err()
 		}
 	}
 }
 
-// picture is what a watcher has been told.
-type picture struct {
+// snapshot is what a watcher has been told.
+type snapshot struct {
 	devices map[string]*npidv1.Device
 	volumes map[string]*npidv1.Volume
 }
 
-// advance returns the events that lead to the new picture: a device comes before its volumes, and goes after them.
-func (p *picture) advance(devices []*npidv1.Device, volumes []*npidv1.Volume) (events []*watchEvent) {
-	next := picture{map[string]*npidv1.Device{}, map[string]*npidv1.Volume{}}
+// advance returns the events that lead to the new snapshot: a device comes before its volumes, and goes after them.
+func (p *snapshot) advance(devices []*npidv1.Device, volumes []*npidv1.Volume) (events []*watchEvent) {
+	next := snapshot{map[string]*npidv1.Device{}, map[string]*npidv1.Volume{}}
 	for _, d := range devices {
 		if next.devices[d.Name] = d; !proto.Equal(d, p.devices[d.Name]) {
 			events = append(events, &watchEvent{Event: &npidv1.WatchResponse_Device{Device: d}})

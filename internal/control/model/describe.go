@@ -1,12 +1,10 @@
-package sma
+package model
 
 import (
-	"cmp"
-	"fmt"
 	"strings"
 
 	"github.com/npid-project/npid/bdev/remote"
-	"github.com/npid-project/npid/npi"
+	"github.com/npid-project/npid/internal/control/store"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
@@ -38,22 +36,21 @@ func (m *Model) describeDevice(d *device) *npidv1.Device {
 	return message
 }
 
-func (m *Model) inspectDevice(d *device) (*npidv1.Device, npi.Status) {
-	m.mu.Lock()
-	record := d.record
-	m.mu.Unlock()
-	host, err := d.status()
+func (m *Model) inspectDevice(d *device) (*npidv1.Device, hostStatus) {
+	var record store.Device
+	m.read(func() { record = d.record })
+	host := d.status()
 	message := &npidv1.Device{
 		Name: d.name, Handle: handleOf(d.name), Spec: record.Spec, Nqn: record.NQN, Serial: record.Serial,
-		Path: m.pathOf(d.name, record.Spec.GetPcie()), Limits: describeLimits(record.Limits),
-		LastError: cmp.Or(textOf(err), host.Failure), Queues: uint32(host.Queues),
+		Path: host.path, Limits: describeLimits(record.Limits),
+		LastError: host.failure, Queues: uint32(host.Queues),
 	}
 	switch {
 	case message.LastError != "":
 		message.State = npidv1.DeviceState_DEVICE_STATE_FAILED
-	case host.Ready:
+	case host.ready:
 		message.State = npidv1.DeviceState_DEVICE_STATE_ACTIVE
-	case host.Attached:
+	case host.attached:
 		message.State = npidv1.DeviceState_DEVICE_STATE_CONNECTED
 	default:
 		message.State = npidv1.DeviceState_DEVICE_STATE_WAITING
@@ -70,19 +67,19 @@ func (m *Model) describeVolume(v *volume) *npidv1.Volume {
 }
 
 func (m *Model) inspectVolume(v *volume) (*npidv1.Volume, remote.Status) {
-	m.mu.Lock()
-	record, b, problem := v.record, v.backing, v.problem
-	m.mu.Unlock()
+	var now volume
+	m.read(func() { now = *v })
+	record, problem := now.record, now.problem
 	message := &npidv1.Volume{
 		Spec: record.Spec, Device: record.Device, Nsid: record.NSID, Limits: describeLimits(record.Limits),
 		Subnqn: strings.ToValidUTF8(record.Remote.SubNQN, "?"), BlockBytes: uint32(record.Remote.BlockBytes), Blocks: record.Remote.Blocks,
 		KeyBits: uint32(record.KeyBits), State: npidv1.VolumeState_VOLUME_STATE_LOCKED, LastError: textOf(problem),
 	}
 	var fabric remote.Status
-	if b != nil {
-		fabric = b.remote.Status()
+	if s := now.stack; s != nil {
+		fabric = s.remote.Status()
 		message.State, message.LastError = volumeStates[fabric.State], textOf(fabric.Err)
-		message.Blocks, message.Fences = b.remote.Info().Blocks, uint32(fabric.Fences)
+		message.Blocks, message.Fences = s.remote.Info().Blocks, uint32(fabric.Fences)
 	}
 	if record.Detaching {
 		message.State, message.LastError = npidv1.VolumeState_VOLUME_STATE_DETACHING, textOf(problem)
@@ -112,45 +109,4 @@ func describePath(path remote.PathStatus) *npidv1.Path {
 		message.AnaState = path.ANA.String()
 	}
 	return message
-}
-
-func (m *Model) describeAll() (devices []*npidv1.Device, volumes []*npidv1.Volume) {
-	for _, d := range m.allDevices() {
-		devices = append(devices, m.describeDevice(d))
-		for _, v := range m.volumesOf(d) {
-			volumes = append(volumes, m.describeVolume(v))
-		}
-	}
-	return devices, volumes
-}
-
-// stateName turns VOLUME_STATE_ONLINE into "online".
-func stateName(state fmt.Stringer) string {
-	_, name, _ := strings.Cut(state.String(), "_STATE_")
-	return strings.ToLower(name)
-}
-
-func problems(devices []*npidv1.Device, volumes []*npidv1.Volume) (all []string) {
-	add := func(cause, format string, arguments ...any) {
-		all = append(all, strings.TrimSuffix(fmt.Sprintf(format, arguments...)+": "+cause, ": "))
-	}
-	for _, d := range devices {
-		if d.State == npidv1.DeviceState_DEVICE_STATE_FAILED {
-			add(d.LastError, "device %s has failed", d.Name)
-		}
-	}
-	for _, v := range volumes {
-		if v.State != npidv1.VolumeState_VOLUME_STATE_ONLINE {
-			add(v.LastError, "volume %s on %s is %s", v.Spec.Id, v.Device, stateName(v.State))
-		}
-		if v.Fences > 0 {
-			add("", "volume %s on %s holds some I/O until writes of unknown fate can no longer land", v.Spec.Id, v.Device)
-		}
-		for _, service := range v.Discovery {
-			if service.State == npidv1.PathState_PATH_STATE_DOWN && v.State == npidv1.VolumeState_VOLUME_STATE_ONLINE {
-				add(service.LastError, "volume %s on %s cannot learn of new paths from %s", v.Spec.Id, v.Device, service.Address)
-			}
-		}
-	}
-	return all
 }

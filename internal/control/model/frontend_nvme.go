@@ -1,0 +1,27 @@
+package model
+
+import (
+	"github.com/google/uuid"
+
+	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/internal/control/store"
+	"github.com/npid-project/npid/nvmf"
+)
+
+// namespaces is the part that both NVMe front ends have: a disk's slot is its NSID.
+type namespaces struct{ subsystem *nvmf.Subsystem }
+
+func newNamespaces(record store.Device) (namespaces, error) {
+	subsystem, err := nvmf.NewSubsystem(nvmf.SubsystemConfig{NQN: record.NQN, Serial: record.Serial})
+	return namespaces{subsystem}, err
+}
+
+func (n namespaces) add(nsid uint32, id uuid.UUID, disk *bdev.Disk) error {
+	return n.subsystem.AddDisk(nsid, id, disk)
+}
+
+func (n namespaces) remove(nsid uint32) {
+	_ = n.subsystem.RemoveNamespace(nsid) // It fails only if the namespace is gone already.
+}
+
+func (n namespaces) changed(nsid uint32) { n.subsystem.NamespaceChanged(nsid) }
