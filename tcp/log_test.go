@@ -8,7 +8,7 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// discoveryLog returns a log whose records all bear its generation as their port.
+// discoveryLog returns a log whose records all have its generation as their port.
 func discoveryLog(generation uint16, records int) []byte {
 	log := nvme.Marshal(&nvme.DiscoveryHeader{Generation: uint64(generation), Records: uint64(records)})
 	return append(log, bytes.Repeat(nvme.Marshal(&nvme.DiscoveryEntry{PORTID: generation}), records)...)

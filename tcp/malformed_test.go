@@ -159,7 +159,7 @@ func (r recording) Read(p []byte) (int, error) { return r.stream.Read(p) }
 func (recording) Write(p []byte) (int, error)  { return len(p), nil }
 func (recording) Close() error                 { return nil }
 
-// FuzzAdminQueue lets the target say anything from its greeting on. Data must come from the stream, and all of it.
+// FuzzAdminQueue lets the target say anything from its ICResp on. Data must come from the stream, and all of it.
 func FuzzAdminQueue(f *testing.F) {
 	greeting := make([]byte, pdu.ICBytes)
 	pdu.ICResp{MaxH2CData: 4096}.Put(greeting)

@@ -191,7 +191,7 @@ func (c *simController) property(command *nvme.Command) uint64 {
 		c.config = command.CDW12
 		return 0
 	case command.CDW11 == nvme.RegCAP:
-		return 31 // A small queue makes commands wait for places.
+		return 31 // A small queue makes commands wait for slots.
 	case c.config&nvme.CCShutdownNormal != 0:
 		return uint64(nvme.CSTSReady | nvme.CSTSShutdownComplete)
 	default:

@@ -115,14 +115,14 @@ func (w *world) cutAnywhere(size int) int {
 	return 1 + w.random.IntN(min(size, 6000))
 }
 
-// after has do called from the world's loop, behind what is due no later.
+// after has the world's loop call do after delay. Calls that are due together keep their order.
 func (w *world) after(delay time.Duration, do func()) {
 	next := appointment{time.Now().Add(delay), do}
 	at, _ := slices.BinarySearchFunc(w.agenda, next, func(a, b appointment) int { return cmp.Or(a.at.Compare(b.at), -1) })
 	w.agenda = slices.Insert(w.agenda, at, next)
 }
 
-// whenHeard puts off what a silent port sends.
+// whenHeard delays a send until the port is no longer silent.
 func (w *world) whenHeard(p *simPort, send func()) {
 	if p.silent {
 		w.after(time.Second, func() { w.whenHeard(p, send) })
@@ -376,7 +376,7 @@ func (d *drive) cancel(io *hostIO) {
 	}
 }
 
-// expect waits for a request, which must end with status after from to limit.
+// expect waits for a request, which must end with status and take between from and limit.
 func (d *drive) expect(io *hostIO, status nvme.Status, from, limit time.Duration) *hostIO {
 	d.world.t.Helper()
 	d.world.await("a request", time.Minute, func() bool { return io.done })
@@ -415,7 +415,7 @@ func wantFilled(t *testing.T, data []byte, fill byte) {
 	}
 }
 
-// once makes the next I/O command with the opcode, and no other, meet a fate.
+// once applies fate to the next I/O command that has the opcode.
 func (p *simPort) once(opcode uint8, fate func(*simCommand)) {
 	p.intercept = func(c *simCommand) {
 		if c.Opcode == opcode {
