@@ -126,6 +126,7 @@ func (g *diskRig) whileTurning(call func()) {
 		g.turn()
 		runtime.Gosched()
 	}
+	<-done
 	g.settle()
 }
 

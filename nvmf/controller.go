@@ -88,7 +88,8 @@ func (s *Subsystem) NewController(home *poller.Poller, config ControllerConfig) 
 }
 
 // Reset is the controller's part of any reset. It cancels parked Asynchronous
-// Event Requests, whose completions the transport drops, and restores the features' defaults.
+// Event Requests, whose completions the transport drops, and restores the features' defaults
+// (NVMe 1.4, Resets).
 func (c *Controller) Reset() {
 	c.cancelOwnRequests()
 	if c.state.used != 0 {
@@ -123,7 +124,7 @@ func (c *Controller) cancelOwnRequests() {
 	}
 }
 
-// Shutdown flushes every namespace and calls done, perhaps before it returns.
+// Shutdown flushes every namespace and calls done, perhaps before it returns (NVMe 1.4, 7.6.2).
 // A Reset, Close or second Shutdown that comes first calls it off.
 func (c *Controller) Shutdown(done func(nvme.Status)) {
 	s := &shutdown{controller: c, done: done}
@@ -155,7 +156,7 @@ func (s *shutdown) Complete(r *Request) {
 	c.shutdown = nil
 	if r.Status == nvme.Success {
 		c.state.running = 0
-		c.state.cache = cacheUnclaimed // The next driver will ask again.
+		c.state.cache = cacheUnreported // The next driver will ask again.
 		c.applyCachePolicy()
 	}
 	s.done(r.Status)
@@ -174,6 +175,7 @@ func (c *Controller) Close() {
 	delete(c.subsystem.controllers, c)
 }
 
+// setKeepAlive rounds the timeout up to the granularity in KAS (NVMe 1.4, 7.12).
 func (c *Controller) setKeepAlive(timeout time.Duration) {
 	c.timeout = (timeout + keepAliveUnit - 1).Truncate(keepAliveUnit)
 	if c.timeout == 0 {
@@ -186,18 +188,18 @@ func (c *Controller) setKeepAlive(timeout time.Duration) {
 // hasWriteCache mirrors the devices, and then keeps to its answer: a host asks
 // only once. With no namespace yet it says yes, which is safe for any to come.
 func (c *Controller) hasWriteCache() bool {
-	if c.state.cache == cacheUnclaimed {
+	if c.state.cache == cacheUnreported {
 		namespaces := c.subsystem.active()
-		claim := cacheAbsent
+		reported := cacheAbsent
 		if len(namespaces) == 0 {
-			claim = cachePresent
+			reported = cachePresent
 		}
 		for _, ns := range namespaces {
 			if ns.disk.Refresh().WriteCache {
-				claim = cachePresent
+				reported = cachePresent
 			}
 		}
-		c.state.cache = claim
+		c.state.cache = reported
 		c.applyCachePolicy()
 	}
 	return c.state.cache == cachePresent

@@ -7,20 +7,20 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// maxParked is how many Asynchronous Event Requests may wait. Windows posts four.
+// maxParked is how many Asynchronous Event Requests may wait (NVMe 1.4, 5.2). Windows posts four.
 const maxParked = 8
 
 // eventInvalidDoorbell is of the error type.
 const eventInvalidDoorbell = nvme.AsyncEvent(nvme.LogError) << 16
 
-// Events of the health type.
+// Events of the health type (NVMe 1.4, 5.2).
 const (
 	eventReliability = nvme.AsyncEvent(nvme.LogSMART)<<16 | 0x00<<8 | 1
 	eventTemperature = nvme.AsyncEvent(nvme.LogSMART)<<16 | 0x01<<8 | 1
 	eventSpare       = nvme.AsyncEvent(nvme.LogSMART)<<16 | 0x02<<8 | 1
 )
 
-// Bits of the critical warning.
+// Bits of the critical warning (NVMe 1.4, 5.14.1.2).
 const (
 	warningSpare       = 1 << 0
 	warningTemperature = 1 << 1
@@ -52,14 +52,14 @@ func (e *events) clear() {
 	e.warnings, e.changed = 0, 0
 }
 
-// acknowledge clears and unmasks the events of a log that the host has read.
+// acknowledge clears and unmasks the events of a log that the host has read (NVMe 1.4, 5.2).
 func (e *events) acknowledge(page uint8) {
 	if at := slices.Index(eventLogs[:], page); at >= 0 {
 		e.pending[at], e.masked[at] = 0, 0
 	}
 }
 
-// notices are the optional events that the controller can send.
+// notices are the optional events that the controller can send (NVMe 1.4, 5.21.1.11).
 func (c *Controller) notices() uint32 {
 	if c.subsystem.isDiscovery() {
 		return nvme.NoticeDiscoveryChanged

@@ -18,6 +18,8 @@ const (
 	spareThreshold   = 10
 )
 
+// getLogPage takes an offset of whole dwords within the log, and clears
+// the log's event unless the host asks to retain it (NVMe 1.4, 5.14).
 func (c *Controller) getLogPage(r *Request) nvme.Status {
 	command := &r.Command
 	page := uint8(command.CDW10)
@@ -44,7 +46,7 @@ func (c *Controller) getLogPage(r *Request) nvme.Status {
 	return status
 }
 
-// logPage returns a whole log, or nil if there is no such log.
+// logPage returns a whole log, or nil if there is no such log (NVMe 1.4, 5.14.1).
 func (c *Controller) logPage(page uint8) []byte {
 	if c.subsystem.isDiscovery() {
 		if page != nvme.LogDiscovery {
@@ -132,6 +134,7 @@ func (c *Controller) health() (warnings uint8, kelvin uint16) {
 	return warnings, kelvin
 }
 
+// smartLog counts data in thousands of 512-byte units, rounded up (NVMe 1.4, 5.14.1.2).
 func (c *Controller) smartLog() *nvme.SMARTLog {
 	state := c.state
 	log := &nvme.SMARTLog{AvailableSpare: 100, SpareThreshold: spareThreshold}
@@ -159,6 +162,7 @@ func (c *Controller) smartLog() *nvme.SMARTLog {
 	return log
 }
 
+// changedNamespacesLog lists NSIDs in increasing order (NVMe 1.4, 5.14.1.4).
 func (c *Controller) changedNamespacesLog() []byte {
 	log := make([]byte, 0, listLogBytes)
 	for i := range uint32(MaxNamespaces) {
@@ -169,7 +173,7 @@ func (c *Controller) changedNamespacesLog() []byte {
 	return log[:listLogBytes]
 }
 
-// effectsLog has a dword for each admin opcode, and then for each I/O opcode.
+// effectsLog has a dword for each admin opcode, and then for each I/O opcode (NVMe 1.4, 5.14.1.5).
 func (c *Controller) effectsLog() []byte {
 	const supported, changesBlocks, firstIO = 1 << 0, 1 << 1, 256
 	admin := []uint8{

@@ -24,7 +24,7 @@ type ControllerState struct {
 	version uint32
 	used    uint8 // an admin command came since the last reset
 	running uint8 // one came since the last shutdown
-	cache   cacheClaim
+	cache   reportedCache
 	_       uint8
 
 	features features
@@ -48,11 +48,11 @@ type queueCounters struct {
 	_                      [32]byte
 }
 
-// cacheClaim is what Identify has told the host about a volatile write cache.
-type cacheClaim uint8
+// reportedCache is what Identify has told the host about a volatile write cache.
+type reportedCache uint8
 
 const (
-	cacheUnclaimed cacheClaim = iota
+	cacheUnreported reportedCache = iota
 	cachePresent
 	cacheAbsent
 )

@@ -1,7 +1,5 @@
 //go:build !invariants
 
-// Package invariants switches on checks of our own code that cost too much for
-// production. Build with the tag "invariants" to have them.
 package invariants
 
 // Enabled is a constant, so the compiler drops the checks that it guards.
