@@ -4,6 +4,8 @@ import (
 	"slices"
 
 	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/hostmem"
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/nvme"
 )
@@ -62,7 +64,7 @@ func (r *request) finish() {
 }
 
 // stamp tells this admin command from every other since the controller was enabled.
-func (r *request) stamp() uint64 { return r.slot.ticket + 1 }
+func (r *request) stamp() uint64 { return r.slot.sequence + 1 }
 
 func (r *request) queueID() uint16 { return uint16(r.Command.CDW10) }
 
@@ -94,7 +96,7 @@ func (f *Function) checkRing(r *request, entryBytes int, write bool) (queueRecor
 }
 
 func (f *Function) isMapped(address uint64, length int, write bool) bool {
-	return f.checkMapped(f.memory.table.Load(), accel.Extent{Address: address, Length: length}, write)
+	return f.checkMapped(f.memory.Table(), accel.Extent{Address: address, Length: length}, write)
 }
 
 func (f *Function) createCQ(r *request) nvme.Status {
@@ -131,7 +133,7 @@ func (f *Function) recordCQ(id uint16, q queueRecord, vector uint32, interrupts 
 	}
 	f.zeroDoorbell(id, cqDoorbell(id))
 	crash.Point()
-	record.live = 1
+	commit.Store32(&record.live, 1)
 	crash.Point()
 }
 
@@ -166,15 +168,15 @@ func (f *Function) recordSQ(id uint16, q queueRecord, cqID uint16) {
 	*record = sqRecord{queueRecord: q, cqID: uint32(cqID)}
 	f.zeroDoorbell(id, sqDoorbell(id))
 	crash.Point()
-	record.live = 1
+	commit.Store32(&record.live, 1)
 	crash.Point()
 }
 
 func (f *Function) zeroDoorbell(id uint16, index int) {
-	defer f.memory.contain(panicOnFault())
+	defer f.memory.Contain(hostmem.PanicOnFault())
 	bells := f.doorbells()
 	bells.shadow = f.block.registers.shadow.of(id)
-	bells.set(f.memory.table.Load(), index, 0)
+	bells.set(f.memory.Table(), index, 0)
 }
 
 func (f *Function) deleteSQ(r *request) nvme.Status {
@@ -227,7 +229,7 @@ func (r *request) recordDeletion(q *queueRecord) bool {
 	}
 	q.changedBy = r.stamp()
 	crash.Point()
-	q.live = 0
+	commit.Store32(&q.live, 0)
 	crash.Point()
 	return true
 }
@@ -284,11 +286,11 @@ func (f *Function) configureShadow(r *request) nvme.Status {
 
 // useShadow moves the queue's doorbells, with their present values.
 func (cq *completionQueue) useShadow(shadow shadowPages) {
-	defer cq.memory.contain(panicOnFault())
-	t := cq.memory.table.Load()
+	defer cq.memory.Contain(hostmem.PanicOnFault())
+	t := cq.memory.Table()
 	carry := func(index int) {
 		if bell := cq.bells.value(t, index); bell != nil && cq.bells.shadow.tagged != shadow.tagged {
-			storeIfMapped(t.word(shadow.values()+uint64(4*index), true), bell.Load())
+			storeIfMapped(t.Word(shadow.values()+uint64(4*index), true), bell.Load())
 		}
 	}
 	carry(cqDoorbell(cq.id))

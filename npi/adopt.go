@@ -3,12 +3,16 @@ package npi
 import (
 	"errors"
 	"fmt"
+	"math"
 	"strconv"
-	"unsafe"
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"github.com/npid-project/npid/handover"
+	"github.com/npid-project/npid/hostmem"
+	"github.com/npid-project/npid/internal/commit"
+	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -19,114 +23,120 @@ func (f *Function) memoryName(serial uint64) string {
 	return f.memoryPrefix() + strconv.FormatUint(serial, 10)
 }
 
-// openBlock adopts a predecessor's block and mappings, or makes a new block.
-func (f *Function) openBlock() error {
+// openState adopts a predecessor's block and mappings, or makes a new block.
+func (f *Function) openState() (err error) {
 	store := f.config.Store
-	defer func() {
-		for _, unclaimed := range store.Names(f.memoryPrefix()) {
-			store.Remove(unclaimed)
-		}
-	}()
-
 	var damage error
 	if fd, ok := store.Take(f.blockName()); ok {
-		damage = f.adoptBlock(fd)
-		_ = unix.Close(fd)
+		defer unix.Close(fd)
+		var original string
+		if isFormat1(fd) {
+			f.block, original, damage = f.openFormat1(fd)
+			defer store.Remove(original)
+		} else {
+			f.block, damage = openFormat2(fd)
+		}
 		if damage == nil {
-			f.checkAdoptedQueues()
+			damage = f.adoptBlock()
+		}
+		if damage == nil && original == "" && !f.block.file.IsNew {
 			return nil
 		}
 	}
-	b, fd, err := newBlock(f.config.MaxQueues)
-	if err != nil {
-		return err
+	if f.block == nil {
+		if f.block, err = openBlock(-1, nil); err != nil {
+			return err
+		}
+		f.block.device.maxQueues = uint32(f.config.MaxQueues)
 	}
-	defer unix.Close(fd)
-	f.block = b
 	if damage != nil {
 		f.markFailed(fmt.Errorf("cannot adopt the state block: %w", damage))
 	}
-	if err := store.Put(f.blockName(), fd); err != nil {
-		b.release()
+	crash.Point()
+	if err = store.Put(f.blockName(), f.block.file.FD); err != nil {
+		store.Remove(f.blockName()) // A full store has no room for both. Risk a crash here rather than give up the host.
+		err = store.Put(f.blockName(), f.block.file.FD)
+	}
+	crash.Point()
+	if err != nil {
+		f.release()
 		return fmt.Errorf("store the state block: %w", err)
 	}
 	return nil
 }
 
-func (f *Function) adoptBlock(fd int) error {
-	if err := checkHeader(fd); err != nil {
-		return err
+// removeUnclaimed drops what a predecessor stored and the block does not refer to.
+func (f *Function) removeUnclaimed() {
+	store := f.config.Store
+	for _, name := range append(store.Names(f.memoryPrefix()), store.Names(f.originalPrefix())...) {
+		store.Remove(name)
 	}
-	b, err := mapBlock(fd)
-	if err != nil {
-		return err
-	}
-	if err = b.controller.Validate(); err == nil {
-		err = f.adoptMappings(b)
-	}
-	if err != nil {
-		b.release()
-		return err
-	}
-	f.block = b
-	return nil
 }
 
-func checkHeader(fd int) error {
-	var header blockHeader
-	var stat unix.Stat_t
-	_, err := unix.Pread(fd, unsafe.Slice((*byte)(unsafe.Pointer(&header)), unsafe.Sizeof(header)), 0)
-	switch err = errors.Join(err, unix.Fstat(fd, &stat)); {
-	case err != nil:
-		return err
-	case header.magic != blockMagic:
-		return errors.New("it is no state block")
-	case header.version != blockVersion:
-		return fmt.Errorf("it has version %d, and this program knows %d", header.version, blockVersion)
-	case stat.Size != blockBytes:
-		return fmt.Errorf("it has %d bytes, not %d", stat.Size, blockBytes)
-	case header.maxQueues == 0 || header.maxQueues > MaxQueues:
-		return fmt.Errorf("it is for %d queue pairs", header.maxQueues)
+func openFormat2(fd int) (*block, error) {
+	saved, err := handover.ReadSections(fd, blockMagic)
+	if err != nil {
+		return nil, err
 	}
-	return nil
+	return openBlock(fd, saved)
 }
 
-func (f *Function) adoptMappings(b *block) error {
-	t := &table{}
-	for i := range b.mappings {
-		record := &b.mappings[i]
-		if record.serial == 0 {
-			continue
-		}
-		r := &hostRange{span: record.span, serial: record.serial, record: record}
-		err := t.admits(r.span)
-		if err == nil && r.isShared() {
-			err = f.adoptMemory(r)
+// adoptBlock checks the block and maps the host's memory. If it fails, the function has neither.
+func (f *Function) adoptBlock() error {
+	b := f.block
+	err := b.controller.Validate()
+	if b.device.maxQueues == 0 || b.device.maxQueues > MaxQueues {
+		err = fmt.Errorf("it is for %d queue pairs", b.device.maxQueues)
+	}
+	f.memory.Change(func(t *hostmem.Table) {
+		for i := 0; i < len(b.mappings) && err == nil; i++ {
+			if record := &b.mappings[i]; record.serial != 0 {
+				if err = f.adoptMapping(t, record); err != nil {
+					err = fmt.Errorf("mapping at %#x: %w", record.address, err)
+				}
+			}
 		}
 		if err != nil {
-			f.discard(append(t.ranges, r)...)
-			return fmt.Errorf("mapping at %#x: %w", r.address, err)
+			_, _ = t.Remove(0, math.MaxUint64) // That cuts none.
 		}
-		t.insert(r)
+	})
+	f.discard(f.memory.Settle()...)
+	if err != nil {
+		clear(f.mappingRecords)
+		b.file.Close()
+		f.block = nil
 	}
-	f.memory.table.Store(t)
-	f.memory.lagging.Store(t)
-	return nil
+	return err
 }
 
-func (f *Function) adoptMemory(r *hostRange) error {
-	fd, ok := f.config.Store.Take(f.memoryName(r.serial))
-	if !ok {
-		return errors.New("its descriptor is missing")
+func (f *Function) adoptMapping(t *hostmem.Table, record *mappingRecord) error {
+	m := hostmem.Mapping{
+		Address: record.address, Size: record.size, Offset: record.offset, FD: -1,
+		Readable: record.access&accessRead != 0, Writable: record.access&accessWrite != 0,
 	}
-	defer unix.Close(fd)
-	return r.mapFile(fd)
+	if record.access&accessShared != 0 {
+		var ok bool
+		if m.FD, ok = f.config.Store.Take(f.memoryName(record.serial)); !ok {
+			return errors.New("its descriptor is missing")
+		}
+		defer unix.Close(m.FD)
+	}
+	r, err := hostmem.Open(m)
+	if err != nil {
+		f.config.Store.Remove(f.memoryName(record.serial))
+		return err
+	}
+	r.ID, f.mappingRecords[r] = record.serial, record
+	if err = t.Insert(r); err != nil {
+		f.discard(r)
+	}
+	return err
 }
 
-// checkAdoptedQueues gives up queues that make no sense. The host keeps its link, so it can reset the controller.
+// checkAdoptedQueues fails the controller if its queues are damaged. The host stays connected, so it can reset it.
 func (f *Function) checkAdoptedQueues() {
-	registers := &f.block.registers
-	if registers.csts&nvme.CSTSFatal != 0 {
+	registers := f.block.registers
+	if registers.csts&nvme.CSTSFatal != 0 && f.failure == "" {
 		f.failure = "it failed before the daemon restarted"
 	}
 	if registers.running == 0 {
@@ -134,7 +144,7 @@ func (f *Function) checkAdoptedQueues() {
 	}
 	if err := f.block.checkQueues(); err != nil {
 		f.markFailed(fmt.Errorf("cannot adopt the queues of the state block: %w", err))
-		registers.running = 0
+		commit.Store32(&registers.running, 0)
 		return
 	}
 	f.log.Info("adopted a running controller", zap.Int("commands", f.block.unfinished()))
@@ -154,7 +164,7 @@ func (b *block) checkQueues() error {
 			}
 		}
 		if cq := &b.cqs[id]; cq.live != 0 {
-			if !b.isSound(&cq.queueRecord, id) || cq.vector > b.maxQueues || !cq.shadow.isAligned() || !b.hasSoundSlots(id) {
+			if !b.isSound(&cq.queueRecord, id) || cq.vector > b.device.maxQueues || !cq.shadow.isAligned() || !b.hasSoundSlots(id) {
 				return fmt.Errorf("completion queue %d is damaged", id)
 			}
 		}
@@ -171,12 +181,12 @@ func (b *block) isSound(q *queueRecord, id uint32) bool {
 	if id == 0 {
 		limit = maxAdminEntries
 	}
-	return id <= b.maxQueues && q.size >= 2 && q.size <= limit && q.address%nvme.PageBytes == 0
+	return id <= b.device.maxQueues && q.size >= 2 && q.size <= limit && q.address%nvme.PageBytes == 0
 }
 
 func (b *block) hasSoundSlots(id uint32) bool {
 	cq := &b.cqs[id]
-	if cq.slotsUsed > min(maxInFlight, cq.size-1) {
+	if cq.slotsUsed > min(uint32(len(b.slots[id])), cq.size-1) {
 		return false
 	}
 	posting, managing := 0, 0

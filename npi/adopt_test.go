@@ -6,27 +6,14 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"unsafe"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/npi/internal/npitest"
 	"github.com/npid-project/npid/nvme"
 )
-
-// A change here needs a new blockVersion, and a change to docs/internals/state-block.md.
-func TestBlockLayout(t *testing.T) {
-	var b block
-	got := []uintptr{
-		unsafe.Offsetof(b.registers), unsafe.Offsetof(b.config), unsafe.Offsetof(b.link), unsafe.Offsetof(b.mappings),
-		unsafe.Offsetof(b.doorbells), unsafe.Offsetof(b.sqs), unsafe.Offsetof(b.cqs), unsafe.Offsetof(b.slots),
-		unsafe.Offsetof(b.controller),
-	}
-	want := []uintptr{0x30, 0x80, 0x1000, 0x9000, 0xf000, 0x11080, 0x120c0, 0x13100, 0x199100}
-	if !slices.Equal(got, want) {
-		t.Fatalf("the offsets are %#x, want %#x", got, want)
-	}
-}
 
 var errKilled = errors.New("killed at a crash point")
 
@@ -286,15 +273,23 @@ func TestSuspendLeavesStuckCommandsToBeReplayed(t *testing.T) {
 }
 
 func TestBadBlockFailsTheControllerUntilReset(t *testing.T) {
+	overwrite := func(offset int64, text string) func(*rig, *block) {
+		return func(r *rig, b *block) {
+			_, err := unix.Pwrite(b.file.FD, []byte(text), offset)
+			check(r, err)
+		}
+	}
 	for want, damage := range map[string]func(*rig, *block){
-		"no state block":        func(_ *rig, b *block) { b.magic[0]++ },
-		"has version 2":         func(_ *rig, b *block) { b.version++ },
-		"for 65 queue pairs":    func(_ *rig, b *block) { b.maxQueues++ },
-		"not aligned":           func(_ *rig, b *block) { b.mappings[0].size++ },
-		"descriptor is missing": func(r *rig, b *block) { r.store.Remove(r.f.memoryName(b.mappings[0].serial)) },
-		"no admin queue":        func(_ *rig, b *block) { b.sqs[0].live = 0 },
-		"submission queue 2":    func(_ *rig, b *block) { b.sqs[2].size = 0 },
-		"completion queue 2":    func(_ *rig, b *block) { b.cqs[2].slotsUsed = maxInFlight + 1 },
+		"no state block":         overwrite(0, "x"),
+		"has format 3":           overwrite(8, "\x03"),
+		`needs section "xevice"`: overwrite(16, "x"),
+		`"device" has version 2`: overwrite(32, "\x02"),
+		"for 65 queue pairs":     func(_ *rig, b *block) { b.device.maxQueues++ },
+		"not aligned":            func(_ *rig, b *block) { b.mappings[0].size++ },
+		"descriptor is missing":  func(r *rig, b *block) { r.store.Remove(r.f.memoryName(b.mappings[0].serial)) },
+		"no admin queue":         func(_ *rig, b *block) { b.sqs[0].live = 0 },
+		"submission queue 2":     func(_ *rig, b *block) { b.sqs[2].size = 0 },
+		"completion queue 2":     func(_ *rig, b *block) { b.cqs[2].slotsUsed = maxInFlight + 1 },
 	} {
 		t.Run(want, func(t *testing.T) {
 			r := newRig(t)

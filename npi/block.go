@@ -1,149 +1,88 @@
 package npi
 
 import (
-	"fmt"
+	"slices"
 	"sync/atomic"
 	"unsafe"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"
 )
 
 const (
-	blockVersion = 1 // changes with the layout of block, and with the meaning of any field
-	blockBytes   = 2 << 20
+	blockMagic = "npidfunc"
 
-	// maxInFlight bounds the commands of one completion queue that are fetched and not posted.
+	// maxInFlight bounds the commands of one completion queue that are fetched
+	// and not posted. A block that was saved with more slots keeps them.
 	maxInFlight = 256
 )
 
-var blockMagic = [8]byte{'n', 'p', 'i', 'd', 'f', 'u', 'n', 'c'}
-
-// block is all that a successor needs to know of a function. It lies in a
-// sparse file in memory, so only the pages in use cost anything.
+// block points into the sections of a device's state block, which is all that a successor needs to know of it.
 //
-// The process may die between any two stores, so each change has one store that
-// makes it count, and that one comes last. Plain stores do for that: the
-// compiler keeps their order, and the kernel lets none go missing.
+// The process may die between any two stores. Each change therefore ends with
+// one store, from package commit, that makes it count.
 type block struct {
-	blockHeader
-	registers registers
-	config    configBytes // the bits that the host can write
-	_         [3712]byte
+	file *handover.Block
 
-	link      [LinkStateBytes]byte
-	mappings  [MaxMappings]mappingRecord
-	doorbells [doorbellCount]paddedDoorbell
-	sqs       [queueIDs]sqRecord
-	cqs       [queueIDs]cqRecord
-	slots     [queueIDs][maxInFlight]slot // by completion queue
-
-	controller nvmf.ControllerState // last, since it has a version of its own
+	device     *deviceRecord
+	registers  *registers
+	config     *configBytes // the bits that the host can write
+	lastSerial *uint64      // of a mapping
+	link       []byte
+	mappings   []mappingRecord
+	doorbells  *[doorbellCount]paddedDoorbell
+	sqs        *[queueIDs]sqRecord
+	cqs        *[queueIDs]cqRecord
+	slots      [][]slot // by completion queue
+	controller *nvmf.ControllerState
 }
 
-const _ = blockBytes - unsafe.Sizeof(block{}) // It must fit.
-
-type blockHeader struct {
-	magic      [8]byte
-	version    uint32
-	maxQueues  uint32
-	lastSerial uint64 // of a mapping
-	_          [24]byte
-}
-
-type registers struct {
-	cc, csts      uint32
-	interruptMask uint32
-	aqa           uint32
-	asq, acq      uint64
-
-	running   uint32 // the queues' records and shadow count
-	resetting uint32 // a reset has been asked for, and is not finished
-	shadow    shadowPages
-
-	resets, failures uint64
-	_                [8]byte
-}
-
-// shadowPages are the two pages of Doorbell Buffer Config.
-type shadowPages struct {
-	eventIndexes uint64
-	tagged       uint64 // the address of the doorbells plus one, or zero
-}
-
-func (s shadowPages) inUse() bool    { return s.tagged != 0 }
-func (s shadowPages) values() uint64 { return s.tagged - 1 }
-
-// of returns the pages that apply to a queue. Hosts do not use them for the admin queue, whatever the specification says.
-func (s shadowPages) of(id uint16) shadowPages {
-	if id == 0 {
-		return shadowPages{}
+// layout lists the sections, given those that a predecessor saved.
+// docs/internals/state-block.md says how to add or change one.
+func layout(saved []handover.Section) []handover.Section {
+	slots := section[slot]("slots", 1, queueIDs) // Each record is all the slots of one queue.
+	slots.RecordBytes *= max(maxInFlight, handover.Find(saved, "slots").RecordBytes/slots.RecordBytes)
+	return []handover.Section{
+		section[deviceRecord]("device", 1, 1),
+		section[registers]("registers", 1, 1),
+		section[configBytes]("config", 1, 1),
+		section[uint64]("mapping-serial", 1, 1),
+		section[[LinkStateBytes]byte]("link", 1, 1),
+		section[mappingRecord]("mappings", 1, MaxMappings),
+		section[paddedDoorbell]("doorbells", 1, doorbellCount),
+		section[sqRecord]("sqs", 1, queueIDs),
+		section[cqRecord]("cqs", 1, queueIDs),
+		slots,
+		section[nvmf.ControllerState]("controller", 1, 1),
 	}
-	return s
 }
 
-func (s *shadowPages) set(to shadowPages) {
-	s.eventIndexes = to.eventIndexes
-	s.tagged = to.tagged
+func section[T any](tag string, version uint32, records int) handover.Section {
+	return handover.Section{Tag: tag, Version: version, RecordBytes: int(unsafe.Sizeof(*new(T))), Records: records}
 }
 
-// paddedDoorbell has a cache line to itself, since each queue may have its own poller.
-type paddedDoorbell struct {
-	atomic.Uint32
-	_ [60]byte
-}
-
-type mappingRecord struct {
-	serial uint64 // names the stored descriptor; zero if the record is free
-	span
-}
-
-// queueRecord is what both kinds of queue have.
-type queueRecord struct {
-	live    uint32
-	size    uint32 // entries
-	address uint64
-	// changedBy is one more than the ticket of the admin command that last
-	// created or deleted the queue, so that this succeeds again if it is replayed.
-	changedBy uint64
-}
-
-type sqRecord struct {
-	queueRecord
-	fetched uint64 // commands since its creation; the next one's ticket
-	cqID    uint32
-	_       [28]byte
-}
-
-type cqRecord struct {
-	queueRecord
-	posted     uint64 // completions since its creation, which gives the tail and the phase
-	shadow     shadowPages
-	vector     uint32
-	interrupts uint32 // are enabled
-	slotsUsed  uint32 // the others mean nothing
-	_          [4]byte
-}
-
-// What has become of the command in a slot.
-const (
-	slotFree    uint32 = iota
-	slotFetched        // if its ticket is below its queue's count; otherwise it is still in the queue
-	slotDone           // it has its outcome
-	slotPosting        // its completion may have reached the host
-)
-
-// slot records one command in flight.
-type slot struct {
-	state    uint32
-	sqID     uint16
-	status   nvme.Status
-	ticket   uint64
-	result   uint64
-	position uint64 // the queue's count of completions before this one
-	command  nvme.Command
+// openBlock returns a block with the sections that are saved in fd, or an empty one if there are none.
+func openBlock(fd int, saved []handover.Section) (*block, error) {
+	file, err := handover.OpenBlock(blockMagic, layout(saved), fd, saved)
+	if err != nil {
+		return nil, err
+	}
+	slots := handover.Records[slot](file, "slots")
+	return &block{
+		file:       file,
+		device:     &handover.Records[deviceRecord](file, "device")[0],
+		registers:  &handover.Records[registers](file, "registers")[0],
+		config:     &handover.Records[configBytes](file, "config")[0],
+		lastSerial: &handover.Records[uint64](file, "mapping-serial")[0],
+		link:       handover.Records[byte](file, "link"),
+		mappings:   handover.Records[mappingRecord](file, "mappings"),
+		doorbells:  (*[doorbellCount]paddedDoorbell)(handover.Records[paddedDoorbell](file, "doorbells")),
+		sqs:        (*[queueIDs]sqRecord)(handover.Records[sqRecord](file, "sqs")),
+		cqs:        (*[queueIDs]cqRecord)(handover.Records[cqRecord](file, "cqs")),
+		slots:      slices.Collect(slices.Chunk(slots, len(slots)/handover.Find(file.Sections, "slots").Records)),
+		controller: &handover.Records[nvmf.ControllerState](file, "controller")[0],
+	}, nil
 }
 
 // unfinished counts the commands that a host is waiting for.
@@ -165,29 +104,3 @@ func (b *block) unfinished() (count int) {
 	}
 	return count
 }
-
-// newBlock returns an empty block and its file, which the caller closes.
-func newBlock(maxQueues int) (b *block, fd int, err error) {
-	if fd, err = unix.MemfdCreate("npid-state", unix.MFD_CLOEXEC); err != nil {
-		return nil, -1, fmt.Errorf("create the state block: %w", err)
-	}
-	if err = unix.Ftruncate(fd, blockBytes); err == nil {
-		b, err = mapBlock(fd)
-	}
-	if err != nil {
-		_ = unix.Close(fd)
-		return nil, -1, fmt.Errorf("create the state block: %w", err)
-	}
-	b.blockHeader = blockHeader{magic: blockMagic, version: blockVersion, maxQueues: uint32(maxQueues)}
-	return b, fd, nil
-}
-
-func mapBlock(fd int) (*block, error) {
-	memory, err := unix.Mmap(fd, 0, blockBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
-	if err != nil {
-		return nil, err
-	}
-	return (*block)(unsafe.Pointer(&memory[0])), nil
-}
-
-func (b *block) release() { _ = unix.Munmap(unsafe.Slice((*byte)(unsafe.Pointer(b)), blockBytes)) }

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/npid-project/npid/hostmem"
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/nvme"
 )
@@ -55,8 +57,8 @@ func (cq *completionQueue) park() bool {
 }
 
 func (cq *completionQueue) armDoorbells() {
-	defer cq.memory.contain(panicOnFault())
-	t := cq.memory.table.Load()
+	defer cq.memory.Contain(hostmem.PanicOnFault())
+	t := cq.memory.Table()
 	waitsForRoom := len(cq.done) > 0
 	for _, sq := range cq.sqs {
 		cq.bells.arm(t, sqDoorbell(sq.id), sq.tail)
@@ -106,8 +108,8 @@ func (cq *completionQueue) poll() int {
 
 // fetch reads the doorbells and fills the batch. It returns how many doorbells moved.
 func (cq *completionQueue) fetch() (moved int, ok bool) {
-	defer cq.memory.contain(panicOnFault())
-	t := cq.memory.table.Load()
+	defer cq.memory.Contain(hostmem.PanicOnFault())
+	t := cq.memory.Table()
 	moved, err := cq.readDoorbells(t)
 	if err != nil {
 		cq.function.reportFailure(err)
@@ -115,7 +117,7 @@ func (cq *completionQueue) fetch() (moved int, ok bool) {
 	}
 
 	// Each command has its completion's place from the start, so the queue cannot overflow.
-	room := min(int(cq.size-1-cq.distance(cq.head, cq.tail)), maxInFlight) - cq.held()
+	room := min(int(cq.size-1-cq.distance(cq.head, cq.tail)), len(cq.slots)) - cq.held()
 	room = min(room, fetchBudget)
 	if cq.id == 0 {
 		room = min(room, 1) // It may be one that the next must wait for.
@@ -136,7 +138,7 @@ func (cq *completionQueue) fetch() (moved int, ok bool) {
 
 func (cq *completionQueue) held() int { return len(cq.requests) - len(cq.free) }
 
-func (cq *completionQueue) readDoorbells(t *table) (moved int, err error) {
+func (cq *completionQueue) readDoorbells(t *hostmem.Table) (moved int, err error) {
 	for _, sq := range cq.sqs {
 		bell := cq.bells.value(t, sqDoorbell(sq.id))
 		if bell == nil {
@@ -167,11 +169,11 @@ func (cq *completionQueue) readDoorbells(t *table) (moved int, err error) {
 	return moved, nil
 }
 
-func (cq *completionQueue) fetchOne(t *table, sq *submissionQueue) bool {
+func (cq *completionQueue) fetchOne(t *hostmem.Table, sq *submissionQueue) bool {
 	if sq.head == sq.tail || sq.deleting {
 		return false
 	}
-	entry := t.resolve(sq.address+uint64(sq.head)*nvme.CommandBytes, nvme.CommandBytes, false)
+	entry := t.Resolve(sq.address+uint64(sq.head)*nvme.CommandBytes, nvme.CommandBytes, false)
 	if entry == nil {
 		return false
 	}
@@ -183,10 +185,10 @@ func (cq *completionQueue) fetchOne(t *table, sq *submissionQueue) bool {
 	cq.free = cq.free[:len(cq.free)-1]
 
 	s := r.slot
-	s.command, s.sqID, s.ticket = r.Command, sq.id, sq.record.fetched
-	s.state = slotFetched
+	s.command, s.sqID, s.sequence = r.Command, sq.id, sq.record.fetched
+	commit.Store32(&s.state, slotFetched)
 	crash.Point()
-	sq.record.fetched++
+	commit.Store64(&sq.record.fetched, s.sequence+1)
 	crash.Point()
 
 	sq.head = sq.after(sq.head)
@@ -199,6 +201,6 @@ func (cq *completionQueue) fetchOne(t *table, sq *submissionQueue) bool {
 func (cq *completionQueue) grow() {
 	r := cq.addRequest(cq.record.slotsUsed)
 	r.slot.state = slotFree
-	cq.record.slotsUsed++
+	commit.Store32(&cq.record.slotsUsed, cq.record.slotsUsed+1)
 	cq.free = append(cq.free, r)
 }

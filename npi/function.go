@@ -11,6 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/npid-project/npid/handover"
+	"github.com/npid-project/npid/hostmem"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/poller"
 )
@@ -51,16 +52,14 @@ type Function struct {
 	fixedBits  configBytes
 	end        sync.Once
 
-	memory     memory
-	bellOwners [doorbellCount]atomic.Pointer[completionQueue]
+	memory         *hostmem.Space
+	mappingRecords map[*hostmem.Range]*mappingRecord
+	bellOwners     [doorbellCount]atomic.Pointer[completionQueue]
 
 	host     Host
 	attached bool
 	cqs      [queueIDs]*completionQueue
 	sqs      [queueIDs]*submissionQueue
-
-	tableChanges int          // that some queue has yet to follow
-	leaving      []*hostRange // to be unmapped after those
 
 	underWay int // steps on other pollers or goroutines
 	settled  []func()
@@ -91,21 +90,21 @@ func NewFunction(config Config) (*Function, error) {
 	config.Store = cmp.Or(config.Store, handover.None)
 	config.Log = limitLog(cmp.Or(config.Log, zap.NewNop())).With(zap.String("function", config.Name))
 
-	f := &Function{config: config, log: config.Log}
-	f.memory.faulted = func() { f.reportFailure(errHostFault) }
-	f.memory.table.Store(&table{})
-	f.memory.lagging.Store(&table{})
-	if err := f.openBlock(); err != nil {
+	f := &Function{config: config, log: config.Log, mappingRecords: map[*hostmem.Range]*mappingRecord{}}
+	f.memory = hostmem.NewSpace(func() { f.reportFailure(errHostFault) })
+	if err := f.openState(); err != nil {
 		return nil, fmt.Errorf("function %s: %w", config.Name, err)
 	}
-	f.config.MaxQueues = int(f.block.maxQueues)
+	f.removeUnclaimed()
+	f.checkAdoptedQueues()
+	f.config.MaxQueues = int(f.block.device.maxQueues)
 	f.fixedBits = fixedConfig(f.config.MaxQueues + 1)
 	config.Home.Call(func() {
 		f.controller = config.Subsystem.NewController(config.Home, nvmf.ControllerConfig{
 			ID: 1, MaxQueues: f.config.MaxQueues,
 			VendorID: vendorID, SubsystemVendorID: vendorID,
 			SGLS: sglSupport, ShadowDoorbells: true,
-			State: &f.block.controller,
+			State: f.block.controller,
 		})
 	})
 	return f, nil
@@ -120,8 +119,8 @@ func (f *Function) Close() {
 	f.end.Do(func() {
 		f.halt()
 		f.config.Store.Remove(f.blockName())
-		for _, r := range f.memory.table.Load().ranges {
-			f.config.Store.Remove(f.memoryName(r.serial))
+		for _, r := range f.memory.Table().Ranges() {
+			f.config.Store.Remove(f.memoryName(r.ID))
 		}
 		f.release()
 	})
@@ -148,6 +147,9 @@ func (f *Function) Suspend(ctx context.Context) (err error) {
 			err = fmt.Errorf("function %s left %d commands for its successor: %w", f.config.Name, left,
 				cmp.Or(ctx.Err(), errHostUnreachable))
 		}
+		if err := f.storeRollbackCopy(); err != nil {
+			f.log.Warn("a rollback to a release with state block format 1 would disconnect the host", zap.Error(err))
+		}
 		f.release()
 	})
 	return err
@@ -172,10 +174,10 @@ func (f *Function) halt() {
 }
 
 func (f *Function) release() {
-	for _, r := range f.memory.table.Load().ranges {
-		r.release()
+	for _, r := range f.memory.Table().Ranges() {
+		r.Close()
 	}
-	f.block.release()
+	f.block.file.Close()
 }
 
 // Busy reports whether an earlier call has yet to take effect.

@@ -113,15 +113,15 @@ func FuzzStateBlock(f *testing.F) {
 		r, _ := busyRig(t)
 		b := r.f.block
 		parts := [][]byte{
-			bytesOf(&b.blockHeader), bytesOf(&b.registers), bytesOf((*[2]mappingRecord)(b.mappings[:])),
+			bytesOf(b.device), bytesOf(b.registers), bytesOf((*[2]mappingRecord)(b.mappings)),
 			bytesOf((*[6]paddedDoorbell)(b.doorbells[:])), bytesOf((*[4]sqRecord)(b.sqs[:])), bytesOf((*[4]cqRecord)(b.cqs[:])),
-			bytesOf((*[2]slot)(b.slots[0][:])), bytesOf((*[2]slot)(b.slots[2][:])), bytesOf(&b.controller),
+			bytesOf((*[2]slot)(b.slots[0])), bytesOf((*[2]slot)(b.slots[2])), bytesOf(b.controller),
 		}
 		for ; len(changes) >= 4; changes = changes[4:] {
 			part := parts[int(changes[0])%len(parts)]
 			part[int(le.Uint16(changes[1:]))%len(part)] = changes[3]
 		}
-		if b.maxQueues == 1 {
+		if b.device.maxQueues == 1 {
 			t.Skip("a sound block, but the test needs two queue pairs")
 		}
 		r.restart()

@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/npid-project/npid/hostmem"
 	"github.com/npid-project/npid/poller"
 )
 
@@ -28,9 +29,9 @@ type Host struct {
 // commands run again, so the subsystem must have its namespaces by now.
 func (f *Function) Attach(host Host) {
 	f.host, f.attached = host, true
-	f.changeTable(func(t *table) {
-		t.pages = [...][]byte{host.Doorbells, host.EventIndexes}
-		t.blocked = !f.isBusMaster()
+	f.changeTable(func(t *hostmem.Table) {
+		t.Pages = [][]byte{host.Doorbells, host.EventIndexes}
+		t.Blocked = !f.isBusMaster()
 	})
 	f.resume()
 }
@@ -40,12 +41,12 @@ func (f *Function) Detach() {
 	f.host, f.attached = Host{}, false
 	f.controller.HostLeft()
 	f.Reset()
-	f.WhenSettled(func() { f.removeRanges(func(*hostRange) bool { return true }) }) // Adopted commands need it until then.
+	f.WhenSettled(f.removeAllRanges) // Adopted commands need the memory until then.
 }
 
 // LinkState is LinkStateBytes of the state block, aligned to a page, for the
 // link's own use. It is zero unless it was adopted. Any goroutine may call it.
-func (f *Function) LinkState() []byte { return f.block.link[:] }
+func (f *Function) LinkState() []byte { return f.block.link }
 
 // Ring wakes the queue behind a doorbell: 2*id for a submission queue, and one
 // more for a completion queue. Any goroutine may call it.
@@ -69,7 +70,7 @@ type doorbells struct {
 }
 
 func (f *Function) doorbells() doorbells {
-	return doorbells{trapped: &f.block.doorbells, page: f.host.Doorbells, events: f.host.EventIndexes}
+	return doorbells{trapped: f.block.doorbells, page: f.host.Doorbells, events: f.host.EventIndexes}
 }
 
 // polled reports whether the host can ring without anybody hearing.
@@ -84,17 +85,17 @@ func (d *doorbells) register(index int) *atomic.Uint32 {
 }
 
 // value returns the doorbell that counts, or nil while that is not mapped.
-func (d *doorbells) value(t *table, index int) *atomic.Uint32 {
+func (d *doorbells) value(t *hostmem.Table, index int) *atomic.Uint32 {
 	if d.shadow.inUse() {
-		return t.word(d.shadow.values()+uint64(4*index), false)
+		return t.Word(d.shadow.values()+uint64(4*index), false)
 	}
 	return d.register(index)
 }
 
 // arm asks the host to ring when it moves a doorbell on from seen.
-func (d *doorbells) arm(t *table, index int, seen uint32) {
+func (d *doorbells) arm(t *hostmem.Table, index int, seen uint32) {
 	if d.shadow.inUse() {
-		storeIfMapped(t.word(d.shadow.eventIndexes+uint64(4*index), true), seen)
+		storeIfMapped(t.Word(d.shadow.eventIndexes+uint64(4*index), true), seen)
 		seen = d.register(index).Load()
 	}
 	if d.events != nil {
@@ -103,9 +104,9 @@ func (d *doorbells) arm(t *table, index int, seen uint32) {
 }
 
 // set gives a doorbell a value, wherever the host might leave an older one.
-func (d *doorbells) set(t *table, index int, value uint32) {
+func (d *doorbells) set(t *hostmem.Table, index int, value uint32) {
 	if d.shadow.inUse() {
-		storeIfMapped(t.word(d.shadow.values()+uint64(4*index), true), value)
+		storeIfMapped(t.Word(d.shadow.values()+uint64(4*index), true), value)
 	}
 	d.register(index).Store(value)
 	d.arm(t, index, value)

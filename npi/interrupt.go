@@ -1,6 +1,10 @@
 package npi
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+
+	"github.com/npid-project/npid/hostmem"
+)
 
 func (cq *completionQueue) interrupt() {
 	if cq.raise != nil {
@@ -41,8 +45,8 @@ func (f *Function) wantsINTx() bool {
 // If there are entries, it asks a host with shadow doorbells to ring for them
 // all the same. Without KVM, QEMU holds the pin up until BAR0 is accessed.
 func (f *Function) hasUnread(cq *completionQueue) bool {
-	defer f.memory.contain(panicOnFault())
-	t, bells, index := f.memory.table.Load(), f.doorbells(), cqDoorbell(cq.id)
+	defer f.memory.Contain(hostmem.PanicOnFault())
+	t, bells, index := f.memory.Table(), f.doorbells(), cqDoorbell(cq.id)
 	bells.shadow = f.block.registers.shadow.of(cq.id)
 	bell := bells.value(t, index)
 	if bell == nil || cq.record.interrupts == 0 {

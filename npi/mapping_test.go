@@ -242,12 +242,3 @@ func TestFaultStopsTheController(t *testing.T) {
 		})
 	}
 }
-
-func TestFaultInOurOwnMemoryPanics(t *testing.T) {
-	r := newRig(t)
-	ours := faulttest.Map(t, 64<<10)
-	ours.Truncate(t, 0)
-	defer func() { equal(t, "whether it panicked", recover() != nil, true) }()
-	defer r.f.memory.contain(panicOnFault())
-	ours.Bytes[0] = 1
-}

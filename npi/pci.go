@@ -1,6 +1,10 @@
 package npi
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+
+	"github.com/npid-project/npid/hostmem"
+)
 
 // No vendor id is registered for this project. Drivers bind by class, and have no quirks for this pair.
 const (
@@ -53,9 +57,6 @@ const (
 
 	deviceControlFLR = 1 << 15
 )
-
-// configBytes is the part of the configuration space that is not all zero.
-type configBytes [256]byte
 
 func (c *configBytes) put16(offset int, value uint16) {
 	binary.LittleEndian.PutUint16(c[offset:], value)
@@ -124,7 +125,7 @@ func (f *Function) configWord(offset int) uint16 {
 // ReadConfig reads the configuration space. What lies outside it reads as ones.
 func (f *Function) ReadConfig(offset uint64, data []byte) {
 	image := f.fixedBits
-	for i, written := range f.block.config {
+	for i, written := range f.block.config[:] {
 		image[i] |= written & writableBits[i]
 	}
 	if f.wantsINTx() {
@@ -135,7 +136,7 @@ func (f *Function) ReadConfig(offset uint64, data []byte) {
 
 // WriteConfig writes the configuration space.
 func (f *Function) WriteConfig(offset uint64, data []byte) {
-	config := &f.block.config
+	config := f.block.config
 	for i := 0; offset < uint64(len(config)) && i < len(data); offset, i = offset+1, i+1 {
 		value := data[i] & writableBits[offset]
 		switch {
@@ -156,7 +157,7 @@ func (f *Function) isBusMaster() bool {
 
 // followBusMaster stops or allows DMA. A kernel that hands over to another counts on that.
 func (f *Function) followBusMaster() {
-	if blocked := !f.isBusMaster(); blocked != f.memory.table.Load().blocked {
-		f.changeTable(func(t *table) { t.blocked = blocked })
+	if blocked := !f.isBusMaster(); blocked != f.memory.Table().Blocked {
+		f.changeTable(func(t *hostmem.Table) { t.Blocked = blocked })
 	}
 }

@@ -3,6 +3,8 @@ package npi
 import (
 	"encoding/binary"
 
+	"github.com/npid-project/npid/hostmem"
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/nvme"
 )
@@ -36,10 +38,10 @@ func (cq *completionQueue) flush() {
 
 // postDone stops early if the queue is not mapped.
 func (cq *completionQueue) postDone() (posted int) {
-	defer cq.memory.contain(panicOnFault())
-	t := cq.memory.table.Load()
+	defer cq.memory.Contain(hostmem.PanicOnFault())
+	t := cq.memory.Table()
 	for _, r := range cq.done {
-		entry := t.resolve(cq.address+uint64(cq.tail)*nvme.CompletionBytes, nvme.CompletionBytes, true)
+		entry := t.Resolve(cq.address+uint64(cq.tail)*nvme.CompletionBytes, nvme.CompletionBytes, true)
 		if entry == nil || cq.after(cq.tail) == cq.head { // It is full only if the head went back during a restart.
 			break
 		}
@@ -52,7 +54,7 @@ func (cq *completionQueue) postDone() (posted int) {
 func (cq *completionQueue) post(r *request, entry *[nvme.CompletionBytes]byte) {
 	s := r.slot
 	s.position = cq.record.posted
-	s.state = slotPosting
+	commit.Store32(&s.state, slotPosting)
 	crash.Point()
 
 	binary.LittleEndian.PutUint64(entry[:], s.result)
@@ -60,7 +62,7 @@ func (cq *completionQueue) post(r *request, entry *[nvme.CompletionBytes]byte) {
 	wordAt(entry[completionTagOffset:]).Store(uint32(s.status)<<statusShift | cq.phase | uint32(s.command.CID))
 	crash.Point()
 
-	cq.record.posted++
+	commit.Store64(&cq.record.posted, s.position+1)
 	crash.Point()
 	if cq.tail = cq.after(cq.tail); cq.tail == 0 {
 		cq.phase ^= phaseBit
@@ -69,7 +71,7 @@ func (cq *completionQueue) post(r *request, entry *[nvme.CompletionBytes]byte) {
 }
 
 func (cq *completionQueue) retire(r *request) {
-	r.slot.state = slotFree
+	commit.Store32(&r.slot.state, slotFree)
 	crash.Point()
 	cq.free = append(cq.free, r)
 }

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/npid-project/npid/hostmem"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/poller"
@@ -58,8 +59,9 @@ type completionQueue struct {
 	ring
 	function *Function
 	poller   *poller.Poller
-	memory   *memory
+	memory   *hostmem.Space
 	record   *cqRecord
+	slots    []slot
 	task     *poller.Task
 	raise    func(*poller.Poller, int)
 	parked   atomic.Bool
@@ -97,7 +99,7 @@ func (f *Function) addCQ(id uint16) *completionQueue {
 	record := &f.block.cqs[id]
 	cq := &completionQueue{
 		ring:     ring{id: id, size: record.size, address: record.address},
-		function: f, poller: f.pollerOf(id), memory: &f.memory, record: record,
+		function: f, poller: f.pollerOf(id), memory: f.memory, record: record, slots: f.block.slots[id],
 		bells: f.doorbells(),
 	}
 	cq.bells.shadow = record.shadow
@@ -205,8 +207,8 @@ func (cq *completionQueue) drain(done func()) {
 
 // followTable fails the commands whose data is out of reach, and retries what was waiting for memory.
 func (cq *completionQueue) followTable(done func()) {
-	t := cq.memory.table.Load()
-	cq.revoke(nvme.DataTransferError, func(r *request) bool { return !t.reaches(r.extents, r.toHost) })
+	t := cq.memory.Table()
+	cq.revoke(nvme.DataTransferError, func(r *request) bool { return !t.Reaches(r.extents, r.toHost) })
 	cq.task.Activate()
 	cq.poller.Defer(&cq.flushJob)
 	done()

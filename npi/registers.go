@@ -7,6 +7,8 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/npid-project/npid/hostmem"
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/nvme"
 )
@@ -27,7 +29,7 @@ const (
 // ReadBAR0 reads registers, at any width. What is reserved reads as zero, and what lies outside as ones.
 func (f *Function) ReadBAR0(offset uint64, data []byte) {
 	var image [registerBytes]byte
-	le, r := binary.LittleEndian, &f.block.registers
+	le, r := binary.LittleEndian, f.block.registers
 	le.PutUint64(image[nvme.RegCAP:], capabilities)
 	le.PutUint32(image[nvme.RegVS:], nvme.Version14)
 	le.PutUint32(image[nvme.RegINTMS:], r.interruptMask)
@@ -80,7 +82,7 @@ func (f *Function) writeDoorbell(index int, value uint32) {
 		}
 		return
 	}
-	defer f.memory.contain(panicOnFault())
+	defer f.memory.Contain(hostmem.PanicOnFault())
 	bells := f.doorbells()
 	bells.register(index).Store(value)
 	if cq.poller == f.config.Home {
@@ -92,7 +94,7 @@ func (f *Function) writeDoorbell(index int, value uint32) {
 
 func (f *Function) writeRegister(offset uint64, value uint32) {
 	const high, pageMask = 0xffffffff << 32, nvme.PageBytes - 1
-	r := &f.block.registers
+	r := f.block.registers
 	switch offset {
 	case nvme.RegINTMS:
 		r.interruptMask |= value
@@ -114,30 +116,30 @@ func (f *Function) writeRegister(offset uint64, value uint32) {
 }
 
 func (f *Function) writeCC(value uint32) {
-	r := &f.block.registers
+	r := f.block.registers
 	wasUp := r.cc&nvme.CCEnable != 0 || r.csts&nvme.CSTSFatal != 0
-	r.cc = value
+	commit.Store32(&r.cc, value)
 	crash.Point()
 	if value&nvme.CCEnable == 0 && wasUp {
-		r.resetting = 1
+		commit.Store32(&r.resetting, 1)
 	}
 	f.reconcile()
 }
 
 // Reset is a function-level reset. It keeps the mappings.
 func (f *Function) Reset() {
-	r := &f.block.registers
-	r.cc = 0
-	r.resetting = 1
+	r := f.block.registers
+	commit.Store32(&r.cc, 0)
+	commit.Store32(&r.resetting, 1)
 	crash.Point()
 	r.aqa, r.asq, r.acq = 0, 0, 0
-	f.block.config = configBytes{}
+	clear(f.block.config[:])
 	f.resume()
 	f.followBusMaster()
 }
 
 func (f *Function) mustStop() bool {
-	r := &f.block.registers
+	r := f.block.registers
 	return r.resetting != 0 || r.cc&nvme.CCEnable == 0 || r.cc&nvme.CCShutdownMask != 0 || r.csts&nvme.CSTSFatal != 0
 }
 
@@ -147,9 +149,9 @@ func (f *Function) reconcile() {
 	if f.changing || f.ending {
 		return
 	}
-	r := &f.block.registers
+	r := f.block.registers
 	if r.cc&nvme.CCEnable == 0 && r.csts&nvme.CSTSReady != 0 {
-		r.resetting = 1
+		commit.Store32(&r.resetting, 1)
 	}
 	if r.running != 0 && f.mustStop() {
 		f.dropQueues()
@@ -179,27 +181,28 @@ func (f *Function) dropQueues() {
 		f.changing = false
 		f.forgetQueues()
 		crash.Point()
-		f.block.registers.running = 0
+		commit.Store32(&f.block.registers.running, 0)
 		crash.Point()
 		f.reconcile()
 	})
 }
 
 func (f *Function) finishReset() {
-	r := &f.block.registers
+	r := f.block.registers
 	f.controller.Reset()
 	if r.csts&(nvme.CSTSReady|nvme.CSTSFatal) != 0 {
 		r.resets++
 	}
 	f.flushing, f.failure = false, ""
-	r.interruptMask, r.csts = 0, 0
+	r.interruptMask = 0
+	commit.Store32(&r.csts, 0)
 	crash.Point()
-	r.resetting = 0
+	commit.Store32(&r.resetting, 0)
 	crash.Point()
 }
 
 func (f *Function) enable() {
-	r := &f.block.registers
+	r := f.block.registers
 	if r.running == 0 {
 		if err := f.createAdminQueues(); err != nil {
 			f.markFailed(fmt.Errorf("cannot enable the controller: %w", err))
@@ -207,11 +210,11 @@ func (f *Function) enable() {
 		}
 	}
 	crash.Point()
-	r.csts = nvme.CSTSReady
+	commit.Store32(&r.csts, nvme.CSTSReady)
 }
 
 func (f *Function) createAdminQueues() error {
-	r := &f.block.registers
+	r := f.block.registers
 	sq := queueRecord{size: r.aqa&0xffff + 1, address: r.asq}
 	cq := queueRecord{size: r.aqa>>16 + 1, address: r.acq}
 	switch {
@@ -230,7 +233,7 @@ func (f *Function) createAdminQueues() error {
 	}
 	f.recordCQ(0, cq, 0, true)
 	f.recordSQ(0, sq, 0)
-	r.running = 1
+	commit.Store32(&r.running, 1)
 
 	admin := f.addCQ(0)
 	admin.sqs = append(admin.sqs, f.addSQ(0))
@@ -240,12 +243,12 @@ func (f *Function) createAdminQueues() error {
 
 // shutDown flushes, once the queues are gone. It is the one step that may wait for the network.
 func (f *Function) shutDown() {
-	r := &f.block.registers
+	r := f.block.registers
 	if f.flushing || r.csts&nvme.CSTSShutdownMask == nvme.CSTSShutdownComplete {
 		return
 	}
 	f.flushing = true
-	r.csts = r.csts&^nvme.CSTSShutdownMask | nvme.CSTSShutdownBusy
+	commit.Store32(&r.csts, r.csts&^nvme.CSTSShutdownMask|nvme.CSTSShutdownBusy)
 	crash.Point()
 	f.controller.Shutdown(func(status nvme.Status) {
 		f.flushing = false
@@ -254,7 +257,7 @@ func (f *Function) shutDown() {
 		case status != nvme.Success:
 			f.markFailed(fmt.Errorf("cannot flush for a shutdown: %w", status.Err()))
 		default:
-			r.csts = r.csts&^nvme.CSTSShutdownMask | nvme.CSTSShutdownComplete
+			commit.Store32(&r.csts, r.csts&^nvme.CSTSShutdownMask|nvme.CSTSShutdownComplete)
 		}
 		f.statusChanged()
 	})
@@ -272,9 +275,9 @@ func (f *Function) reportFailure(err error) {
 }
 
 func (f *Function) markFailed(err error) {
-	r := &f.block.registers
+	r := f.block.registers
 	if r.csts&nvme.CSTSFatal == 0 {
-		r.csts |= nvme.CSTSFatal
+		commit.Store32(&r.csts, r.csts|nvme.CSTSFatal)
 		r.failures++
 		f.failure = err.Error()
 		f.log.Error("the controller has stopped until its host resets it", zap.Error(err))

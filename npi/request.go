@@ -2,6 +2,8 @@ package npi
 
 import (
 	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/hostmem"
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"
@@ -22,7 +24,7 @@ type request struct {
 }
 
 func (cq *completionQueue) addRequest(index uint32) *request {
-	r := &request{cq: cq, slot: &cq.function.block.slots[cq.id][index]}
+	r := &request{cq: cq, slot: &cq.slots[index]}
 	r.Transport = r
 	cq.requests = append(cq.requests, r)
 	return r
@@ -41,9 +43,9 @@ func (cq *completionQueue) execute(r *request, replayed bool) {
 func (r *request) Map(_ *nvmf.Request, bytes int, toHost bool) (status nvme.Status) {
 	memory := r.cq.memory
 	status = nvme.DataTransferError //nolint:wastedassign // It is the result after a fault.
-	defer memory.contain(panicOnFault())
+	defer memory.Contain(hostmem.PanicOnFault())
 
-	w := walker{table: memory.table.Load(), extents: r.extents[:0], left: bytes}
+	w := walker{table: memory.Table(), extents: r.extents[:0], left: bytes}
 	if status := w.walk(&r.Command, r.cq.id == 0); status != nvme.Success {
 		return status | nvme.DoNotRetry
 	}
@@ -71,7 +73,7 @@ func (r *request) Complete(*nvmf.Request) {
 	}
 	crash.Point()
 	r.slot.status, r.slot.result = r.Status, r.Result
-	r.slot.state = slotDone
+	commit.Store32(&r.slot.state, slotDone)
 	crash.Point()
 	cq.done = append(cq.done, r)
 }

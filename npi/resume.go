@@ -3,8 +3,9 @@ package npi
 import (
 	"cmp"
 	"slices"
-	"sync/atomic"
 
+	"github.com/npid-project/npid/hostmem"
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/nvme"
 )
@@ -68,7 +69,7 @@ func (cq *completionQueue) replay() {
 			unfinished = append(unfinished, r)
 		}
 	}
-	slices.SortFunc(unfinished, func(a, b *request) int { return cmp.Compare(a.slot.ticket, b.slot.ticket) })
+	slices.SortFunc(unfinished, func(a, b *request) int { return cmp.Compare(a.slot.sequence, b.slot.sequence) })
 	for _, r := range unfinished {
 		cq.execute(r, true)
 	}
@@ -76,8 +77,8 @@ func (cq *completionQueue) replay() {
 
 // repairSlots finishes or undoes the step that a predecessor died in, and finds the head and tail.
 func (cq *completionQueue) repairSlots() (ok bool) {
-	defer cq.memory.contain(panicOnFault())
-	t, record := cq.memory.table.Load(), cq.record
+	defer cq.memory.Contain(hostmem.PanicOnFault())
+	t, record := cq.memory.Table(), cq.record
 	cq.seekTail()
 	cq.head = cq.tail
 	bell := cq.bells.value(t, cqDoorbell(cq.id))
@@ -85,20 +86,20 @@ func (cq *completionQueue) repairSlots() (ok bool) {
 		cq.head = bell.Load() % cq.size
 	}
 	for i := range record.slotsUsed {
-		s := &cq.function.block.slots[cq.id][i]
+		s := &cq.slots[i]
 		switch {
-		case s.state == slotFetched && s.ticket >= cq.function.block.sqs[s.sqID].fetched:
-			s.state = slotFree
+		case s.state == slotFetched && s.sequence >= cq.function.block.sqs[s.sqID].fetched:
+			commit.Store32(&s.state, slotFree)
 		case s.state != slotPosting:
 		case s.position < record.posted:
-			s.state = slotFree
+			commit.Store32(&s.state, slotFree)
 		case cq.tailWasPosted(t):
-			atomic.AddUint64(&record.posted, 1)
+			commit.Store64(&record.posted, record.posted+1)
 			crash.Point()
-			s.state = slotFree
+			commit.Store32(&s.state, slotFree)
 			cq.seekTail()
 		default:
-			s.state = slotDone
+			commit.Store32(&s.state, slotDone)
 		}
 	}
 	if bell == nil {
@@ -109,11 +110,11 @@ func (cq *completionQueue) repairSlots() (ok bool) {
 
 // tailWasPosted reports whether the host was shown a completion at the tail. It
 // had room, so the head can only be next to it if the host has read it.
-func (cq *completionQueue) tailWasPosted(t *table) bool {
+func (cq *completionQueue) tailWasPosted(t *hostmem.Table) bool {
 	if cq.head == cq.after(cq.tail) {
 		return true
 	}
-	last := t.word(cq.address+uint64(cq.tail)*nvme.CompletionBytes+completionTagOffset, true)
+	last := t.Word(cq.address+uint64(cq.tail)*nvme.CompletionBytes+completionTagOffset, true)
 	return last != nil && last.Load()&phaseBit == cq.phase
 }
 

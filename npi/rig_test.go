@@ -1,8 +1,10 @@
 package npi
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
+	"math"
 	"runtime"
 	"testing"
 	"time"
@@ -35,6 +37,8 @@ type rig struct {
 	logs   *observer.ObservedLogs
 	log    *zap.Logger
 	now    time.Duration
+
+	storeLimit int // if not zero
 
 	// These are replaced when the daemon restarts.
 	store   *handover.Memory
@@ -134,8 +138,9 @@ func (r *rig) open() {
 	}
 	subsystem, err := r.device.Subsystem()
 	check(r, err)
+	store := fullStore{r.store, cmp.Or(r.storeLimit, math.MaxInt)}
 	r.await(func() {
-		r.f, err = NewFunction(Config{Name: "f", Subsystem: subsystem, Pollers: r.pollers, Store: r.store, Log: r.log})
+		r.f, err = NewFunction(Config{Name: "f", Subsystem: subsystem, Pollers: r.pollers, Store: store, Log: r.log})
 	})
 	check(r, err)
 }

@@ -29,11 +29,11 @@ func (f *Function) Status() (status Status) {
 }
 
 func (f *Function) status() Status {
-	registers, t := &f.block.registers, f.memory.table.Load()
+	registers, t := f.block.registers, f.memory.Table()
 	s := Status{
 		Attached: f.attached, Ready: registers.csts&nvme.CSTSReady != 0, Failure: f.failure,
 		Doorbells: "trapped", InFlight: f.block.unfinished(),
-		Mappings: len(t.ranges), MappedBytes: t.sharedBytes(),
+		Mappings: len(t.Ranges()), MappedBytes: t.SharedBytes(),
 		Interrupts: f.interrupts, Resets: registers.resets, Failures: registers.failures, Replayed: f.replayed,
 	}
 	if f.host.Doorbells != nil {

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 
 	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/hostmem"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -20,7 +21,7 @@ const (
 
 // walker turns a command's data pointer into extents. It reads each list once, and may fault.
 type walker struct {
-	table   *table
+	table   *hostmem.Table
 	extents []accel.Extent
 	left    int // bytes
 }
@@ -78,7 +79,7 @@ func (w *walker) prpList(address uint64) nvme.Status {
 	var buffer [maxTransferPages * prpBytes]byte
 	pages := (w.left + nvme.PageBytes - 1) / nvme.PageBytes
 	list := buffer[:min(pages*prpBytes, restOfPage(address))]
-	if !w.table.read(list, address) {
+	if !w.table.Read(list, address) {
 		return nvme.DataTransferError
 	}
 	for ; len(list) > 0; list = list[prpBytes:] {
@@ -122,7 +123,7 @@ func (w *walker) sgl(d nvme.SGLDescriptor) nvme.Status {
 			return nvme.Success
 		}
 		var raw [nvme.SGLDescriptorBytes]byte
-		if !w.table.read(raw[:], next) {
+		if !w.table.Read(raw[:], next) {
 			return nvme.DataTransferError
 		}
 		d = nvme.SGLDescriptor{Address: binary.LittleEndian.Uint64(raw[:]), Length: binary.LittleEndian.Uint32(raw[8:]), Type: raw[15]}

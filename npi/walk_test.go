@@ -4,20 +4,36 @@ import (
 	"slices"
 	"testing"
 
+	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/handover"
+	"github.com/npid-project/npid/hostmem"
 	"github.com/npid-project/npid/nvme"
 )
 
 const listBase = 0x10000
 
+func must(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
 // walkIn walks a command whose lists lie in memory, at listBase.
 func walkIn(memory []byte, command nvme.Command, bytes int) ([]accel.Extent, nvme.Status) {
-	t := &table{}
+	t := &hostmem.Table{}
 	if len(memory) > 0 {
-		t.insert(&hostRange{span: span{address: listBase, size: uint64(len(memory)), access: accessShared | accessRead}, data: memory})
+		size := (len(memory) + page - 1) / page * page
+		fd, err := handover.NewFile(memory, size)
+		must(err)
+		defer unix.Close(fd)
+		r, err := hostmem.Open(hostmem.Mapping{Address: listBase, Size: uint64(size), FD: fd, Readable: true})
+		must(err)
+		defer r.Close()
+		must(t.Insert(r))
 	}
 	w := walker{table: t, left: bytes}
 	status := w.walk(&command, false)

@@ -6,7 +6,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -17,16 +16,6 @@ import (
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
 )
-
-// A change here needs a new stateMagic, and a change to docs/internals/state-block.md.
-func TestStateLayout(t *testing.T) {
-	var s state
-	got := []uintptr{unsafe.Offsetof(s.in) + unsafe.Offsetof(s.in.count), unsafe.Offsetof(s.out) + unsafe.Offsetof(s.out.count),
-		unsafe.Offsetof(s.inbox), unsafe.Offsetof(s.outbox)}
-	if want := []uintptr{0x58, 0xc0, 0xf0, 0x40f0}; !slices.Equal(got, want) {
-		t.Fatalf("the offsets are %#x, want %#x", got, want)
-	}
-}
 
 func TestRestartsUnderLoad(t *testing.T) {
 	for _, doorbells := range []host.Doorbells{host.DoorbellsAuto, host.DoorbellsTrapped, host.DoorbellsMapped} {
@@ -97,7 +86,7 @@ func TestConnectionThatCannotBeAdoptedIsDropped(t *testing.T) {
 		"inbox":      func(d *daemon) { d.server.state.progress.Add(1) },
 		"outbox":     func(d *daemon) { d.server.state.progress.Add(1 << 50) },
 		"page":       func(d *daemon) { d.server.store.remove(namePage) },
-		"whole lost": func(d *daemon) { d.store.Remove("f.state") },
+		"whole lost": func(d *daemon) { *d.server.state = state{} },
 	} {
 		t.Run(name, func(t *testing.T) {
 			d := startDaemon(t, Options{Doorbells: DoorbellsMapped})

@@ -8,6 +8,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/npi"
 	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/nvme"
@@ -50,7 +51,7 @@ func (c *connection) adopt() error {
 	}
 	store := c.server.store
 	if c.passedAreUsed() {
-		c.passedCount = 0
+		commit.Store32(&c.passedCount, 0)
 	}
 	for i := range int(c.passedCount) {
 		fd, ok := store.take(namePassed(i))
@@ -164,7 +165,7 @@ func (c *connection) receive(missing int) error {
 		if err == nil {
 			c.passedPosition = c.in.position() + uint32(n) - 1
 			crash.Point()
-			c.passedCount = uint32(len(fds))
+			commit.Store32(&c.passedCount, uint32(len(fds)))
 			err = c.consume(n)
 		}
 		if err != nil {
@@ -176,7 +177,8 @@ func (c *connection) receive(missing int) error {
 
 func (c *connection) dropPassed() {
 	fds := c.passed
-	c.passed, c.passedCount = nil, 0
+	c.passed = nil
+	commit.Store32(&c.passedCount, 0)
 	c.offload(func() error {
 		closeAll(fds)
 		c.server.store.removeAll(namePassed, 0, len(fds))
@@ -225,7 +227,7 @@ func (c *connection) leave(reason error) {
 	}
 	c.leaving = true
 	c.logLeaving(reason)
-	c.phase = phaseNone
+	commit.Store32(&c.phase, phaseNone)
 	crash.Point()
 	c.stopWatching()
 	_ = unix.Shutdown(c.socket, unix.SHUT_RDWR) // Closing is not enough while the store has a copy.

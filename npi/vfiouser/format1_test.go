@@ -3,6 +3,7 @@ package vfiouser
 import (
 	"testing"
 
+	"github.com/npid-project/npid/npi/internal/npitest"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -20,3 +21,15 @@ func releasedClient(t *testing.T, d *daemon) (q *adminQueue, rest []byte) {
 	})
 	return q, wire[20:]
 }
+
+func TestConnectionOfFormat1CarriesOn(t *testing.T) {
+	d := startDaemon(t, Options{})
+	q, rest := releasedClient(t, d)
+	d.restart(t, func() { d.store = npitest.Leave(t, d.store, "f.state", npitest.ReleasedBlock(t)) })
+	q.write(rest)
+	equal(t, "the reply", q.receive().header, header{id: 77, command: commandDMAMap, size: headerBytes, flags: flagReply})
+	equal(t, "the size mapped", d.server.Status().MappedBytes, 3*nvme.PageBytes)
+	q.complete()
+}
+
+func TestSavedLayout(t *testing.T) { npitest.PinLayout[state](t, "link", stateMagic>>24) }

@@ -7,6 +7,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/poller"
 )
 
@@ -83,12 +84,12 @@ func (i *interrupts) signal(l *line) {
 func (i *interrupts) updateINTx() {
 	if s := i.server; i.intx.armed.Load() && s.state.intxMasked == 0 && s.function.INTxAsserted() {
 		i.signal(&i.intx)
-		s.state.intxMasked = 1
+		commit.Store32(&s.state.intxMasked, 1)
 	}
 }
 
 func (i *interrupts) unmaskINTx() {
-	i.server.state.intxMasked = 0
+	commit.Store32(&i.server.state.intxMasked, 0)
 	i.updateINTx()
 }
 
@@ -102,7 +103,7 @@ func (i *interrupts) act(r irqRequest) {
 		case r.action == irqActionTrigger:
 			i.signal(&i.intx)
 		case r.action == irqActionMask:
-			i.server.state.intxMasked = 1
+			commit.Store32(&i.server.state.intxMasked, 1)
 		default:
 			i.unmaskINTx()
 		}

@@ -8,6 +8,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/npi"
 	"github.com/npid-project/npid/nvme"
 )
@@ -112,7 +113,7 @@ func (c *connection) version(body []byte) {
 	agreed := le.AppendUint16(le.AppendUint16(nil, 0), min(le.Uint16(body[2:]), highestMinorVersion))
 	agreed = append(agreed, capabilities...)
 	agree := func(phase uint32, doorbells Doorbells) {
-		c.phase = phase
+		commit.Store32(&c.phase, phase)
 		c.attach()
 		c.server.log.Info("host attached", zap.String("doorbells", string(doorbells)))
 		c.answer(reply{body: agreed})

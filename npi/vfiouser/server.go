@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/npi"
 	"github.com/npid-project/npid/poller"
 )
@@ -139,7 +140,8 @@ func (s *Server) accept() {
 
 // admit accepts and stores a client in one go, since a crash between the two disconnects it.
 func (s *Server) admit() {
-	*s.state = state{magic: stateMagic, phase: phaseAccepted}
+	*s.state = state{magic: stateMagic}
+	commit.Store32(&s.state.phase, phaseAccepted)
 	c, socket := newConnection(s, -1), -1
 	s.connection = c
 	s.watch.Want(0)
