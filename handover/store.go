@@ -1,8 +1,10 @@
 // Package handover keeps descriptors alive while the daemon is restarted, in
 // systemd's file descriptor store or in a parent that speaks its protocol.
 //
-// The keeper's copy of a descriptor outlives Remove by a moment, so shut a
+// The store's copy of a descriptor outlives Remove by a moment, so shut a
 // socket down rather than rely on closing it.
+//
+// State that is not a descriptor goes in a [Block] of shared memory, whose file is stored too.
 package handover
 
 import (

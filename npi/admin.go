@@ -10,19 +10,19 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// Bits of CDW11 when a queue is created.
+// Bits of CDW11 when a queue is created (NVMe 1.4, 5.3 and 5.4).
 const (
 	createContiguous = 1 << 0
 	createInterrupts = 1 << 1
 )
 
-const abortDeclined = 1 // the result of an Abort that aborted nothing
+const abortDeclined = 1 // the result of an Abort that aborted nothing (NVMe 1.4, 5.1)
 
-// manager starts an admin command that only the transport can do. It returns a
-// failure, or else sees to it that finish is called. They run one at a time.
-type manager func(f *Function, r *request) nvme.Status
+// transportCommand starts an admin command that this package handles instead of nvmf.
+// If it returns success, it calls finish, now or later. Such commands run one at a time.
+type transportCommand func(f *Function, r *request) nvme.Status
 
-func managerOf(opcode uint8) manager {
+func transportCommandOf(opcode uint8) transportCommand {
 	switch opcode {
 	case nvme.AdminCreateCQ:
 		return (*Function).createCQ
@@ -41,16 +41,16 @@ func managerOf(opcode uint8) manager {
 }
 
 func (f *Function) admin(r *request) {
-	manage := managerOf(r.Command.Opcode)
-	if manage == nil {
+	start := transportCommandOf(r.Command.Opcode)
+	if start == nil {
 		f.controller.Admin(&r.Request)
 		return
 	}
-	r.cq.managing = true
+	r.cq.adminBusy = true
 	r.Result, r.Status = 0, nvme.Success
 	status := nvme.InvalidField
-	if r.Command.Flags&(nvme.FlagsFuseMask|nvme.FlagsPSDTMask) == 0 {
-		status = manage(f, r)
+	if r.Command.Flags&(nvme.FlagsFuseMask|nvme.FlagsPSDTMask) == 0 { // neither fused nor with an SGL (NVMe 1.4, 4.2)
+		status = start(f, r)
 	}
 	if status != nvme.Success {
 		r.Status = f.controller.LogError(0, &r.Command, status|nvme.DoNotRetry)
@@ -59,18 +59,18 @@ func (f *Function) admin(r *request) {
 }
 
 func (r *request) finish() {
-	r.cq.managing = false
+	r.cq.adminBusy = false
 	r.Complete(nil)
 }
 
-// stamp tells this admin command from every other since the controller was enabled.
-func (r *request) stamp() uint64 { return r.slot.sequence + 1 }
+// generation identifies this admin command among all since the controller was enabled. It is never zero.
+func (r *request) generation() uint64 { return r.slot.sequence + 1 }
 
 func (r *request) queueID() uint16 { return uint16(r.Command.CDW10) }
 
 // wasDone finishes a replayed command if a predecessor left the queue as the command asks.
 func (r *request) wasDone(q *queueRecord, live uint32) bool {
-	if !r.Replayed || q.changedBy != r.stamp() || q.live != live {
+	if !r.Replayed || q.changedBy != r.generation() || q.live != live {
 		return false
 	}
 	r.finish()
@@ -80,8 +80,9 @@ func (r *request) wasDone(q *queueRecord, live uint32) bool {
 func (f *Function) isIOQueueID(id uint16) bool { return id != 0 && int(id) <= f.config.MaxQueues }
 
 // checkRing checks what both kinds of Create have in common, and returns the record that they ask for.
+// A queue has at least two entries (NVMe 1.4, 4.1.3), and is contiguous and page-aligned (NVMe 1.4, 5.3 and 5.4).
 func (f *Function) checkRing(r *request, entryBytes int, write bool) (queueRecord, nvme.Status) {
-	q := queueRecord{size: r.Command.CDW10>>16 + 1, address: r.Command.PRP1, changedBy: r.stamp()}
+	q := queueRecord{size: r.Command.CDW10>>16 + 1, address: r.Command.PRP1, changedBy: r.generation()}
 	switch {
 	case q.size < 2 || q.size > MaxQueueEntries, f.block.registers.cc&nvme.CCEntrySizesMask != nvme.CCEntrySizes:
 		return q, nvme.InvalidQueueSize
@@ -99,6 +100,7 @@ func (f *Function) isMapped(address uint64, length int, write bool) bool {
 	return f.checkMapped(f.memory.Table(), accel.Extent{Address: address, Length: length}, write)
 }
 
+// createCQ is Create I/O Completion Queue (NVMe 1.4, 5.3).
 func (f *Function) createCQ(r *request) nvme.Status {
 	id, vector := r.queueID(), r.Command.CDW11>>16
 	switch {
@@ -137,6 +139,7 @@ func (f *Function) recordCQ(id uint16, q queueRecord, vector uint32, interrupts 
 	crash.Point()
 }
 
+// createSQ is Create I/O Submission Queue (NVMe 1.4, 5.4).
 func (f *Function) createSQ(r *request) nvme.Status {
 	id, cqID := r.queueID(), uint16(r.Command.CDW11>>16)
 	switch {
@@ -179,6 +182,7 @@ func (f *Function) zeroDoorbell(id uint16, index int) {
 	bells.set(f.memory.Table(), index, 0)
 }
 
+// deleteSQ aborts the queue's commands before it completes (NVMe 1.4, 5.6).
 func (f *Function) deleteSQ(r *request) nvme.Status {
 	id := r.queueID()
 	switch {
@@ -199,6 +203,7 @@ func (f *Function) deleteSQ(r *request) nvme.Status {
 	return nvme.Success
 }
 
+// deleteCQ refuses a queue that still has a submission queue (NVMe 1.4, 5.5).
 func (f *Function) deleteCQ(r *request) nvme.Status {
 	id := r.queueID()
 	switch {
@@ -222,19 +227,20 @@ func (f *Function) deleteCQ(r *request) nvme.Status {
 	return nvme.Success
 }
 
-// recordDeletion leaves the queue to a successor or a reset if the controller has stopped meanwhile.
+// recordDeletion marks the queue as deleted. If the controller has stopped meanwhile,
+// it returns false, and a reset or a successor deletes the queue.
 func (r *request) recordDeletion(q *queueRecord) bool {
 	if r.cq.mode == modeStopped {
 		return false
 	}
-	q.changedBy = r.stamp()
+	q.changedBy = r.generation()
 	crash.Point()
 	commit.Store32(&q.live, 0)
 	crash.Point()
 	return true
 }
 
-// abort cancels a command that has been fetched, and says whether that is how the command ended.
+// abort cancels a command that has been fetched, and reports whether the command ended as aborted (NVMe 1.4, 5.1).
 func (f *Function) abort(r *request) nvme.Status {
 	id, cid := r.queueID(), uint16(r.Command.CDW10>>16)
 	r.Result = abortDeclined
@@ -266,6 +272,7 @@ func (f *Function) abort(r *request) nvme.Status {
 	return nvme.Success
 }
 
+// configureShadow is Doorbell Buffer Config, which takes two aligned pages (NVMe 1.4, 5.7).
 func (f *Function) configureShadow(r *request) nvme.Status {
 	values, eventIndexes := r.Command.PRP1, r.Command.PRP2
 	if (values|eventIndexes)%nvme.PageBytes != 0 || values == eventIndexes ||

@@ -159,12 +159,12 @@ func (b *block) checkQueues() error {
 	}
 	for id := range uint32(queueIDs) {
 		if sq := &b.sqs[id]; sq.live != 0 {
-			if !b.isSound(&sq.queueRecord, id) || sq.cqID >= queueIDs || b.cqs[sq.cqID].live == 0 || id != 0 && sq.cqID == 0 {
+			if !b.isValidQueue(&sq.queueRecord, id) || sq.cqID >= queueIDs || b.cqs[sq.cqID].live == 0 || id != 0 && sq.cqID == 0 {
 				return fmt.Errorf("submission queue %d is damaged", id)
 			}
 		}
 		if cq := &b.cqs[id]; cq.live != 0 {
-			if !b.isSound(&cq.queueRecord, id) || cq.vector > b.device.maxQueues || !cq.shadow.isAligned() || !b.hasSoundSlots(id) {
+			if !b.isValidQueue(&cq.queueRecord, id) || cq.vector > b.device.maxQueues || !cq.shadow.isAligned() || !b.hasValidSlots(id) {
 				return fmt.Errorf("completion queue %d is damaged", id)
 			}
 		}
@@ -176,7 +176,7 @@ func (s shadowPages) isAligned() bool {
 	return !s.inUse() || (s.values()|s.eventIndexes)%nvme.PageBytes == 0
 }
 
-func (b *block) isSound(q *queueRecord, id uint32) bool {
+func (b *block) isValidQueue(q *queueRecord, id uint32) bool {
 	limit := uint32(MaxQueueEntries)
 	if id == 0 {
 		limit = maxAdminEntries
@@ -184,12 +184,12 @@ func (b *block) isSound(q *queueRecord, id uint32) bool {
 	return id <= b.device.maxQueues && q.size >= 2 && q.size <= limit && q.address%nvme.PageBytes == 0
 }
 
-func (b *block) hasSoundSlots(id uint32) bool {
+func (b *block) hasValidSlots(id uint32) bool {
 	cq := &b.cqs[id]
 	if cq.slotsUsed > min(uint32(len(b.slots[id])), cq.size-1) {
 		return false
 	}
-	posting, managing := 0, 0
+	posting, exclusive := 0, 0
 	for i := range cq.slotsUsed {
 		s := &b.slots[id][i]
 		if s.state == slotFree {
@@ -201,9 +201,9 @@ func (b *block) hasSoundSlots(id uint32) bool {
 		if s.state == slotPosting {
 			posting++
 		}
-		if id == 0 && s.state == slotFetched && managerOf(s.command.Opcode) != nil {
-			managing++
+		if id == 0 && s.state == slotFetched && transportCommandOf(s.command.Opcode) != nil {
+			exclusive++
 		}
 	}
-	return posting <= 1 && managing <= 1
+	return posting <= 1 && exclusive <= 1
 }

@@ -65,9 +65,9 @@ func exercise(r *rig, shadow bool) {
 		}
 	}
 
-	r.device.Hold()
+	r.device.Stall()
 	aborted, deleted, unmapped := queues[1].submit(flush), queues[2].submit(flush), first.submit(blockIO(nvme.OpRead, 0, extraBase))
-	r.until("the device to hold them", func() bool { return r.device.Held() == 3 })
+	r.until("the device to stall them", func() bool { return r.device.Stalled() == 3 })
 	r.mustAdmin(nvme.Command{Opcode: nvme.AdminAbort, CDW10: uint32(aborted)<<16 | 2})
 	cq.expect(aborted, nvme.AbortRequested)
 	r.mustAdmin(nvme.Command{Opcode: nvme.AdminDeleteSQ, CDW10: 3})
@@ -193,7 +193,7 @@ func TestReplayComesBeforeAnyNewCommand(t *testing.T) {
 	other.push(flush)
 	other.push(flush)
 	other.run(flush) // so that slots are no longer handed out in order
-	r.device.Hold()
+	r.device.Stall()
 	for lba := range uint64(3) {
 		other.submit(blockIO(nvme.OpWrite, lba, address))
 	}
@@ -215,7 +215,7 @@ func TestWritesOfAHostThatLeftAreStillReportedToTheDevice(t *testing.T) {
 	var fenced bool
 	r := newRig(t, func(r *rig) { r.device.OnCancel = func(io *bdev.Request) { fenced = io.Replayed } })
 	sq := r.createPair(2, 8)
-	r.device.Hold()
+	r.device.Stall()
 	sq.submit(blockIO(nvme.OpWrite, 0, ramBase))
 	r.settle()
 	r.kill()
@@ -230,7 +230,7 @@ func TestSuspendLetsCommandsFinishAndKeepsTheRest(t *testing.T) {
 	r := newRig(t)
 	sq := r.createPair(2, 8)
 	event := r.admin.submit(nvme.Command{Opcode: nvme.AdminAsyncEvent})
-	r.device.Hold()
+	r.device.Stall()
 	running := sq.submit(blockIO(nvme.OpWrite, 0, ramBase))
 	r.settle()
 
@@ -239,7 +239,7 @@ func TestSuspendLetsCommandsFinishAndKeepsTheRest(t *testing.T) {
 	r.until("the queue to drain", func() bool { return r.f.cqs[2].mode == modeDraining })
 	waiting := sq.submit(flush)
 	r.turn()
-	equal(t, "the number fetched", r.device.Held(), 1)
+	equal(t, "the number fetched", r.device.Stalled(), 1)
 	r.device.Release()
 	r.await(func() { check(t, <-suspended) })
 	r.succeed()
@@ -260,7 +260,7 @@ func TestSuspendLetsCommandsFinishAndKeepsTheRest(t *testing.T) {
 func TestSuspendLeavesStuckCommandsToBeReplayed(t *testing.T) {
 	r := newRig(t)
 	sq := r.createPair(2, 8)
-	r.device.Hold()
+	r.device.Stall()
 	stuck := sq.submit(flush)
 	r.settle()
 	ctx, cancel := context.WithCancel(context.Background())

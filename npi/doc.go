@@ -8,14 +8,14 @@
 // queues, and a command stays there from fetch to interrupt.
 //
 // Some calls must reach the other pollers, or the descriptor store, before they
-// have taken effect. The function is then [Function.Busy], and the link holds
-// its answer and its next call back until [Function.WhenSettled]. That never
+// have taken effect. The function is then [Function.Busy], and the link delays
+// its answer and its next call until [Function.WhenSettled]. That never
 // waits for the network.
 //
 // Host memory is hostile. Entries and lists are copied once and then checked,
 // and only addresses are kept across a wait. A fault there sets CSTS.CFS.
 //
-// All state lies in a shared-memory block that is kept in the descriptor store.
+// All state lies in a [handover.Block] of shared memory that is kept in the descriptor store.
 // It is consistent between any two instructions, so a successor can adopt it
 // however this process ended, and complete each command exactly once.
 package npi

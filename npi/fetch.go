@@ -13,7 +13,7 @@ import (
 const (
 	// fetchBudget bounds a completion queue's share of a turn.
 	fetchBudget = 64
-	// fetchBurst is what one submission queue may take before the next has its turn.
+	// fetchBurst is what one submission queue may take before the next has its turn (NVMe 1.4, Round Robin Arbitration).
 	fetchBurst = 8
 )
 
@@ -79,7 +79,7 @@ func (cq *completionQueue) pollAsleep() {
 
 func (cq *completionQueue) pollLater() {
 	limit := idlePollDelay
-	if cq.id != 0 && cq.held() > 0 {
+	if cq.id != 0 && cq.inFlight() > 0 {
 		limit = inFlightPollDelay
 	}
 	now, delay := cq.poller.Now(), firstPollDelay
@@ -91,7 +91,7 @@ func (cq *completionQueue) pollLater() {
 
 // poll starts the commands that the host has submitted, and returns how much it found.
 func (cq *completionQueue) poll() int {
-	if cq.mode != modeServing || cq.managing {
+	if cq.mode != modeServing || cq.adminBusy {
 		return 0
 	}
 	moved, ok := cq.fetch()
@@ -116,11 +116,12 @@ func (cq *completionQueue) fetch() (moved int, ok bool) {
 		return 0, false
 	}
 
-	// Each command has its completion's place from the start, so the queue cannot overflow.
-	room := min(int(cq.size-1-cq.distance(cq.head, cq.tail)), len(cq.slots)) - cq.held()
+	// Reserve each command's completion entry before fetching it, so that the queue
+	// cannot overflow. A full queue has one empty entry (NVMe 1.4, 4.1.2).
+	room := min(int(cq.size-1-cq.distance(cq.head, cq.tail)), len(cq.slots)) - cq.inFlight()
 	room = min(room, fetchBudget)
 	if cq.id == 0 {
-		room = min(room, 1) // It may be one that the next must wait for.
+		room = min(room, 1) // It may change the queues, and then the next must wait.
 	}
 	for idle := 0; room > 0 && idle < len(cq.sqs); {
 		sq := cq.sqs[cq.nextSQ]
@@ -136,8 +137,10 @@ func (cq *completionQueue) fetch() (moved int, ok bool) {
 	return moved, true
 }
 
-func (cq *completionQueue) held() int { return len(cq.requests) - len(cq.free) }
+// inFlight counts the commands that are fetched and not posted.
+func (cq *completionQueue) inFlight() int { return len(cq.requests) - len(cq.free) }
 
+// readDoorbells refuses a value outside its queue, or one that passes the other end (NVMe 1.4, 4.1).
 func (cq *completionQueue) readDoorbells(t *hostmem.Table) (moved int, err error) {
 	for _, sq := range cq.sqs {
 		bell := cq.bells.value(t, sqDoorbell(sq.id))

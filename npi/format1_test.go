@@ -43,7 +43,7 @@ func newReleasedHost(t *testing.T) *releasedHost {
 		equal(t, "a write", h.other.status(blockIO(nvme.OpWrite, 1, address)), nvme.Success)
 	}
 	equal(t, "a read past the end", h.home.status(blockIO(nvme.OpRead, 1<<40, address)), nvme.LBAOutOfRange)
-	h.device.Hold()
+	h.device.Stall()
 	h.readID, h.readData = h.home.submit(blockIO(nvme.OpRead, 1, extraBase)), extra.bytes
 	h.writeID = h.other.submit(blockIO(nvme.OpWrite, 2, address))
 	h.settle()

@@ -19,10 +19,10 @@ import (
 // Sizes and limits of a function.
 const (
 	MaxQueues       = nvmf.MaxQueues // I/O queue pairs
-	MaxQueueEntries = 1024           // in one I/O queue
+	MaxQueueEntries = 1024           // in one I/O queue: CAP.MQES (NVMe 1.4, 3.1.1)
 	MaxMappings     = 512            // ranges of host memory
-	ConfigBytes     = 4096           // PCI configuration space
-	BAR0Bytes       = 16 << 10       // registers, doorbells and the MSI-X table
+	ConfigBytes     = 4096           // (PCI Express Base, PCI Express Enhanced Configuration Access Mechanism)
+	BAR0Bytes       = 16 << 10       // registers, doorbells and the MSI-X table; the least allowed (NVMe 1.4, MLBAR)
 	DoorbellBytes   = 4096           // the doorbell page, at nvme.RegDoorbells
 	LinkStateBytes  = 32 << 10       // see Function.LinkState
 )
@@ -61,8 +61,8 @@ type Function struct {
 	cqs      [queueIDs]*completionQueue
 	sqs      [queueIDs]*submissionQueue
 
-	underWay int // steps on other pollers or goroutines
-	settled  []func()
+	pendingSteps int // steps on other pollers or goroutines
+	settled      []func()
 
 	changing bool // queues are being taken over or dropped
 	flushing bool // for a shutdown
@@ -81,19 +81,19 @@ type Function struct {
 func NewFunction(config Config) (*Function, error) {
 	switch {
 	case config.Subsystem == nil || len(config.Pollers) == 0:
-		return nil, errors.New("a function needs a subsystem and a poller")
+		return nil, errors.New("a device needs a subsystem and a poller")
 	case config.MaxQueues < 0 || config.MaxQueues > MaxQueues:
-		return nil, fmt.Errorf("a function has 1 to %d queue pairs, not %d", MaxQueues, config.MaxQueues)
+		return nil, fmt.Errorf("a device has 1 to %d queue pairs, not %d", MaxQueues, config.MaxQueues)
 	}
 	config.Home = cmp.Or(config.Home, config.Pollers[0])
 	config.MaxQueues = cmp.Or(config.MaxQueues, MaxQueues)
 	config.Store = cmp.Or(config.Store, handover.None)
-	config.Log = limitLog(cmp.Or(config.Log, zap.NewNop())).With(zap.String("function", config.Name))
+	config.Log = limitLog(cmp.Or(config.Log, zap.NewNop())).With(zap.String("device", config.Name))
 
 	f := &Function{config: config, log: config.Log, mappingRecords: map[*hostmem.Range]*mappingRecord{}}
 	f.memory = hostmem.NewSpace(func() { f.reportFailure(errHostFault) })
 	if err := f.openState(); err != nil {
-		return nil, fmt.Errorf("function %s: %w", config.Name, err)
+		return nil, fmt.Errorf("device %s: %w", config.Name, err)
 	}
 	f.removeUnclaimed()
 	f.checkAdoptedQueues()
@@ -126,7 +126,7 @@ func (f *Function) Close() {
 	})
 }
 
-// Suspend ends the function and leaves its state for a successor. It stops
+// Suspend ends the function and leaves its state for a successor, which may be an earlier release. It stops
 // fetching, and waits for the commands in flight. If ctx ends first, it leaves
 // them to be run again and says so; the state is good either way. No poller may call it.
 func (f *Function) Suspend(ctx context.Context) (err error) {
@@ -144,7 +144,7 @@ func (f *Function) Suspend(ctx context.Context) (err error) {
 		}
 		f.halt()
 		if left := f.block.unfinished(); left > 0 {
-			err = fmt.Errorf("function %s left %d commands for its successor: %w", f.config.Name, left,
+			err = fmt.Errorf("device %s left %d commands for its successor: %w", f.config.Name, left,
 				cmp.Or(ctx.Err(), errHostUnreachable))
 		}
 		if err := f.storeRollbackCopy(); err != nil {
@@ -181,7 +181,7 @@ func (f *Function) release() {
 }
 
 // Busy reports whether an earlier call has yet to take effect.
-func (f *Function) Busy() bool { return f.underWay > 0 }
+func (f *Function) Busy() bool { return f.pendingSteps > 0 }
 
 // WhenSettled calls done once the function is not Busy, perhaps at once.
 func (f *Function) WhenSettled(done func()) {
@@ -192,14 +192,14 @@ func (f *Function) WhenSettled(done func()) {
 	}
 }
 
-// begin makes the function busy. The result may be called once, from any goroutine, to run then at home and end that.
+// begin makes the function busy until done is called, once, from any goroutine. That runs then on the home poller.
 func (f *Function) begin(then func()) (done func()) {
-	f.underWay++
+	f.pendingSteps++
 	return func() {
 		f.config.Home.Post(func() {
 			then()
-			f.underWay--
-			for f.underWay == 0 && len(f.settled) > 0 {
+			f.pendingSteps--
+			for f.pendingSteps == 0 && len(f.settled) > 0 {
 				next := f.settled[0]
 				f.settled = f.settled[1:]
 				next()

@@ -12,7 +12,7 @@ func busyRig(t *testing.T) (*rig, *hostSQ) {
 	r := doorbellKinds["shadow"](t)
 	r.admin.submit(nvme.Command{Opcode: nvme.AdminAsyncEvent})
 	home, other := r.createPair(1, 8), r.createPair(2, 8)
-	r.device.Hold()
+	r.device.Stall()
 	home.submit(blockIO(nvme.OpRead, 0, ramBase+ramBytes/2))
 	other.submit(flush)
 	r.settle()

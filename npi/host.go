@@ -58,6 +58,7 @@ func (f *Function) Ring(doorbell int) {
 	}
 }
 
+// Doorbells alternate, 4 bytes apart since CAP.DSTRD is zero (NVMe 1.4, 3.1).
 func sqDoorbell(id uint16) int { return 2 * int(id) }
 func cqDoorbell(id uint16) int { return 2*int(id) + 1 }
 
@@ -73,7 +74,7 @@ func (f *Function) doorbells() doorbells {
 	return doorbells{trapped: f.block.doorbells, page: f.host.Doorbells, events: f.host.EventIndexes}
 }
 
-// polled reports whether the host can ring without anybody hearing.
+// polled reports whether a doorbell write wakes nobody, so that the page must be polled.
 func (d *doorbells) polled() bool { return d.page != nil && d.events == nil }
 
 // register returns a doorbell of BAR0.
@@ -84,7 +85,7 @@ func (d *doorbells) register(index int) *atomic.Uint32 {
 	return &d.trapped[index].Uint32
 }
 
-// value returns the doorbell that counts, or nil while that is not mapped.
+// value returns the shadow doorbell if there is one, and otherwise the register. It is nil while that is not mapped.
 func (d *doorbells) value(t *hostmem.Table, index int) *atomic.Uint32 {
 	if d.shadow.inUse() {
 		return t.Word(d.shadow.values()+uint64(4*index), false)
@@ -92,7 +93,7 @@ func (d *doorbells) value(t *hostmem.Table, index int) *atomic.Uint32 {
 	return d.register(index)
 }
 
-// arm asks the host to ring when it moves a doorbell on from seen.
+// arm asks the host to ring when it moves a doorbell on from seen (NVMe 1.4, Updating Controller Doorbell Registers using a Shadow Doorbell Buffer).
 func (d *doorbells) arm(t *hostmem.Table, index int, seen uint32) {
 	if d.shadow.inUse() {
 		storeIfMapped(t.Word(d.shadow.eventIndexes+uint64(4*index), true), seen)
@@ -103,7 +104,7 @@ func (d *doorbells) arm(t *hostmem.Table, index int, seen uint32) {
 	}
 }
 
-// set gives a doorbell a value, wherever the host might leave an older one.
+// set writes both the register and its shadow, so that no old value is left in either.
 func (d *doorbells) set(t *hostmem.Table, index int, value uint32) {
 	if d.shadow.inUse() {
 		storeIfMapped(t.Word(d.shadow.values()+uint64(4*index), true), value)

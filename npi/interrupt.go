@@ -8,7 +8,7 @@ import (
 
 func (cq *completionQueue) interrupt() {
 	if cq.raise != nil {
-		cq.interrupts.Add(1) // Also a barrier: whoever replaces the vector's sink next will see the completions.
+		cq.interrupts.Add(1) // Also a barrier: whoever gives the vector a new eventfd will see the completions.
 		cq.raise(cq.poller, int(cq.record.vector))
 	}
 }
@@ -28,6 +28,7 @@ func (f *Function) INTxAsserted() bool {
 	return f.configWord(configCommand)&commandNoINTx == 0 && f.wantsINTx()
 }
 
+// wantsINTx is true while a queue has unread entries, unless MSI-X is on or INTMS masks the pin (NVMe 1.4, 7.5.1.1).
 func (f *Function) wantsINTx() bool {
 	if f.configWord(configMSIXControl)&msixEnable != 0 || f.block.registers.interruptMask&1 != 0 {
 		return false
@@ -42,8 +43,8 @@ func (f *Function) wantsINTx() bool {
 
 // hasUnread looks at a queue from the home poller.
 //
-// If there are entries, it asks a host with shadow doorbells to ring for them
-// all the same. Without KVM, QEMU holds the pin up until BAR0 is accessed.
+// If there are unread entries, it asks a host with shadow doorbells to write the register
+// when it reads them. Without KVM, QEMU keeps the pin asserted until BAR0 is accessed.
 func (f *Function) hasUnread(cq *completionQueue) bool {
 	defer f.memory.Contain(hostmem.PanicOnFault())
 	t, bells, index := f.memory.Table(), f.doorbells(), cqDoorbell(cq.id)

@@ -8,25 +8,25 @@ import (
 	"go.uber.org/zap/zapcore"
 )
 
-// A host can cause every line that its function logs, so they are rationed.
+// A host can cause every line that its function logs, so their rate is limited.
 const (
 	logLines  = 30
 	logPeriod = time.Minute
 )
 
 func limitLog(log *zap.Logger) *zap.Logger {
-	ration := &logRation{}
-	return log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core { return limitedCore{core, ration} }))
+	limit := &logLimit{}
+	return log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core { return limitedCore{core, limit} }))
 }
 
-type logRation struct {
+type logLimit struct {
 	mu    sync.Mutex
 	since time.Time
 	lines int
 }
 
 // take counts a line, and returns its number within the period.
-func (r *logRation) take(now time.Time) int {
+func (r *logLimit) take(now time.Time) int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if now.Sub(r.since) >= logPeriod {
@@ -38,23 +38,23 @@ func (r *logRation) take(now time.Time) int {
 
 type limitedCore struct {
 	zapcore.Core
-	ration *logRation
+	limit *logLimit
 }
 
 func (c limitedCore) With(fields []zapcore.Field) zapcore.Core {
-	return limitedCore{c.Core.With(fields), c.ration}
+	return limitedCore{c.Core.With(fields), c.limit}
 }
 
 func (c limitedCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
 	if !c.Enabled(entry.Level) {
 		return checked
 	}
-	line := c.ration.take(entry.Time)
+	line := c.limit.take(entry.Time)
 	if line > logLines {
 		return checked
 	}
 	if line == logLines {
-		entry.Message += " (no more is logged about this function for up to a minute)"
+		entry.Message += " (no more is logged about this device for up to a minute)"
 	}
 	return c.Core.Check(entry, checked)
 }

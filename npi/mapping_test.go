@@ -106,7 +106,7 @@ func TestUnmapCancelsOnlyTheCommandsThatUseTheMemory(t *testing.T) {
 	sq := r.createPair(2, 8)
 	check(t, r.mapMemory(newFile(t, page).at(extraBase)))
 	address, _ := r.alloc(page)
-	r.device.Hold()
+	r.device.Stall()
 	victim, other := sq.submit(blockIO(nvme.OpWrite, 0, extraBase)), sq.submit(blockIO(nvme.OpWrite, 1, address))
 	r.settle()
 
@@ -131,7 +131,7 @@ func TestQueuesWaitForTheirMemoryToReturn(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r := doorbellKinds["shadow"](t)
 			sq := r.createPair(2, 8)
-			r.device.Hold()
+			r.device.Stall()
 			running := sq.submit(flush)
 			r.settle()
 			c.take(r)

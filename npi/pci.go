@@ -12,7 +12,7 @@ const (
 	deviceID = 0x4e50
 )
 
-// Offsets in the configuration space.
+// Offsets in the configuration space (NVMe 1.4, PCI Header). The three capabilities lie where we put them.
 const (
 	configVendor       = 0x00
 	configCommand      = 0x04
@@ -38,6 +38,7 @@ const (
 	configLinkStatus     = configExpress + 0x12
 )
 
+// Bits of those registers (NVMe 1.4: PCI Header, PCI Power Management Capabilities, MSI-X Capability, PCI Express Capability).
 const (
 	commandMemory    = 1 << 1
 	commandBusMaster = 1 << 2
@@ -47,7 +48,7 @@ const (
 	statusINTx         = 1 << 3
 	statusCapabilities = 1 << 4
 
-	powerStateMask = 3 // D0 is 0 and D3 is 3. There are no others.
+	powerStateMask = 3 // D0 is 0 and D3 is 3. A write of any other state is ignored.
 
 	msixMaskAll = 1 << 14
 	msixEnable  = 1 << 15
@@ -104,6 +105,7 @@ func fixedConfig(vectors int) (c configBytes) {
 	return c
 }
 
+// writableBits are those that the host can change. A BAR shows its size by its fixed low bits (PCI Express Base, Base Address Registers).
 var writableBits = func() (c configBytes) {
 	const linkControls = 0x00c8 // completion boundary, common clock, extended sync
 	c.put16(configCommand, commandMemory|commandBusMaster|commandErrors|commandNoINTx)
@@ -155,7 +157,8 @@ func (f *Function) isBusMaster() bool {
 	return f.host.AlwaysBusMaster || f.configWord(configCommand)&commandBusMaster != 0
 }
 
-// followBusMaster stops or allows DMA. A kernel that hands over to another counts on that.
+// followBusMaster allows DMA only while Bus Master Enable is set (PCI Express Base, Command Register).
+// Linux clears that bit before kexec, so that no device writes into the new kernel.
 func (f *Function) followBusMaster() {
 	if blocked := !f.isBusMaster(); blocked != f.memory.Table().Blocked {
 		f.changeTable(func(t *hostmem.Table) { t.Blocked = blocked })

@@ -9,14 +9,14 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-// The last dword of a completion holds the command's id, the phase and the status.
+// The last dword of a completion holds the command's id, the phase and the status (NVMe 1.4, 4.6).
 const (
 	completionTagOffset = 12
 	phaseBit            = 1 << 16
 	statusShift         = 17
 )
 
-// seekTail works the tail and the phase out from the record.
+// seekTail works the tail and the phase out from the record. The phase is 1 on the first pass, and flips on each (NVMe 1.4, 4.6).
 func (cq *completionQueue) seekTail() {
 	laps, tail := cq.record.posted/uint64(cq.size), cq.record.posted%uint64(cq.size)
 	cq.tail, cq.phase = uint32(tail), uint32(1-laps%2)*phaseBit

@@ -68,7 +68,7 @@ type completionQueue struct {
 	_        [64]byte
 
 	mode       mode
-	managing   bool // an admin command is changing the queues, and the next must wait
+	adminBusy  bool // an admin command is changing the queues, and the next must wait
 	bells      doorbells
 	sqs        []*submissionQueue
 	nextSQ     int

@@ -104,13 +104,13 @@ func TestOneInterruptForATurnsCompletions(t *testing.T) {
 func TestCommandsInFlightAreBounded(t *testing.T) {
 	r := newRig(t)
 	sq := r.createPair(1, MaxQueueEntries)
-	r.device.Hold()
+	r.device.Stall()
 	var last uint16
 	for range MaxQueueEntries - 1 {
 		last = sq.submit(flush)
 	}
 	r.settle()
-	equal(t, "the number in flight", r.device.Held(), maxInFlight)
+	equal(t, "the number in flight", r.device.Stalled(), maxInFlight)
 	r.device.Release()
 	sq.cq.expect(last, nvme.Success)
 }
@@ -154,7 +154,7 @@ func TestIdleQueuesWithWakeUpsSetNoTimer(t *testing.T) {
 func TestAbortAndDeletionEndHeldCommands(t *testing.T) {
 	r := newRig(t)
 	sq := r.createPair(2, 8)
-	r.device.Hold()
+	r.device.Stall()
 	first, second := sq.submit(flush), sq.submit(flush)
 	r.settle()
 

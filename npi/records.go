@@ -31,7 +31,7 @@ type registers struct {
 // configBytes is the start of the PCI configuration space. The rest is all zero.
 type configBytes [256]byte
 
-// shadowPages are the two pages of shadow doorbells (NVMe 1.4, Doorbell Buffer Config command).
+// shadowPages are the two pages of shadow doorbells (NVMe 1.4, 5.7).
 type shadowPages struct {
 	eventIndexes uint64
 	tagged       uint64 // the address of the doorbells plus one, or zero
@@ -109,7 +109,7 @@ const (
 	slotPosting        // Its completion may have reached the host.
 )
 
-// slot records one command in flight.
+// slot records one command in flight. A record of its section is an array of slots, so even an added field needs a new version.
 type slot struct {
 	state    uint32
 	sqID     uint16

@@ -14,19 +14,19 @@ import (
 )
 
 const (
-	// readyTimeout is CAP.TO, in half seconds. It is long so that a restart of the daemon fits.
+	// readyTimeout is CAP.TO, in half seconds (NVMe 1.4, 3.1.1). It is long so that a restart of the daemon fits.
 	readyTimeout = 60
 
 	capabilities = MaxQueueEntries - 1 | nvme.CAPContiguous | readyTimeout<<nvme.CAPTimeoutShift | nvme.CAPCommandSetNVM
 
 	registerBytes   = nvme.RegACQ + 8
-	maxAdminEntries = 4096
+	maxAdminEntries = 4096 // (NVMe 1.4, 4.1.3)
 	aqaMask         = (maxAdminEntries-1)<<16 | (maxAdminEntries - 1)
 	ccMask          = nvme.CCEnable | ccFixedFields | nvme.CCShutdownMask | nvme.CCEntrySizesMask
-	ccFixedFields   = nvme.CCCommandSetMask | nvme.CCPageSizeMask | nvme.CCArbitrationMask // Only zero is supported.
+	ccFixedFields   = nvme.CCCommandSetMask | nvme.CCPageSizeMask | nvme.CCArbitrationMask // CAP offers only zero for these (NVMe 1.4, 3.1.5).
 )
 
-// ReadBAR0 reads registers, at any width. What is reserved reads as zero, and what lies outside as ones.
+// ReadBAR0 reads registers (NVMe 1.4, 3.1), at any width. What is reserved reads as zero, and what lies outside as ones.
 func (f *Function) ReadBAR0(offset uint64, data []byte) {
 	var image [registerBytes]byte
 	le, r := binary.LittleEndian, f.block.registers
@@ -56,7 +56,7 @@ func readImage(data []byte, offset uint64, image []byte, size uint64) {
 	}
 }
 
-// WriteBAR0 writes registers or doorbells. It ignores all but aligned writes of 4 or 8 bytes.
+// WriteBAR0 writes registers or doorbells. It ignores all but aligned writes of 4 or 8 bytes (NVMe 1.4, Controller Registers).
 func (f *Function) WriteBAR0(offset uint64, data []byte) {
 	if offset%4 != 0 || offset >= BAR0Bytes || len(data) != 4 && len(data) != 8 {
 		return
@@ -71,6 +71,7 @@ func (f *Function) WriteBAR0(offset uint64, data []byte) {
 	}
 }
 
+// writeDoorbell reports a write for a queue that does not exist as an asynchronous event (NVMe 1.4, 5.2).
 func (f *Function) writeDoorbell(index int, value uint32) {
 	var cq *completionQueue
 	if index < doorbellCount {
@@ -96,7 +97,7 @@ func (f *Function) writeRegister(offset uint64, value uint32) {
 	const high, pageMask = 0xffffffff << 32, nvme.PageBytes - 1
 	r := f.block.registers
 	switch offset {
-	case nvme.RegINTMS:
+	case nvme.RegINTMS: // (NVMe 1.4, 3.1.3 and 3.1.4)
 		r.interruptMask |= value
 	case nvme.RegINTMC:
 		r.interruptMask &^= value
@@ -115,6 +116,7 @@ func (f *Function) writeRegister(offset uint64, value uint32) {
 	}
 }
 
+// writeCC resets the controller when EN is cleared (NVMe 1.4, 3.1.5).
 func (f *Function) writeCC(value uint32) {
 	r := f.block.registers
 	wasUp := r.cc&nvme.CCEnable != 0 || r.csts&nvme.CSTSFatal != 0
@@ -126,7 +128,8 @@ func (f *Function) writeCC(value uint32) {
 	f.reconcile()
 }
 
-// Reset is a function-level reset. It keeps the mappings.
+// Reset is a function-level reset. Unlike clearing CC.EN, it clears the admin
+// queue registers too (NVMe 1.4, Controller Level Reset). It keeps the mappings.
 func (f *Function) Reset() {
 	r := f.block.registers
 	commit.Store32(&r.cc, 0)
@@ -143,8 +146,8 @@ func (f *Function) mustStop() bool {
 	return r.resetting != 0 || r.cc&nvme.CCEnable == 0 || r.cc&nvme.CCShutdownMask != 0 || r.csts&nvme.CSTSFatal != 0
 }
 
-// reconcile takes the controller towards what its registers ask. It goes by
-// them alone, so a successor carries on wherever this process got to.
+// reconcile does the next step of any enable, reset or shutdown that the registers ask for.
+// It depends only on the saved registers, so a successor continues where this process stopped.
 func (f *Function) reconcile() {
 	if f.changing || f.ending {
 		return
@@ -201,6 +204,7 @@ func (f *Function) finishReset() {
 	crash.Point()
 }
 
+// enable sets CSTS.RDY once the admin queues work (NVMe 1.4, 7.6.1).
 func (f *Function) enable() {
 	r := f.block.registers
 	if r.running == 0 {
@@ -241,7 +245,7 @@ func (f *Function) createAdminQueues() error {
 	return nil
 }
 
-// shutDown flushes, once the queues are gone. It is the one step that may wait for the network.
+// shutDown flushes, once the queues are gone (NVMe 1.4, 7.6.2). It is the one step that may wait for the network.
 func (f *Function) shutDown() {
 	r := f.block.registers
 	if f.flushing || r.csts&nvme.CSTSShutdownMask == nvme.CSTSShutdownComplete {
@@ -274,6 +278,7 @@ func (f *Function) reportFailure(err error) {
 	})
 }
 
+// markFailed sets CSTS.CFS (NVMe 1.4, 3.1.6).
 func (f *Function) markFailed(err error) {
 	r := f.block.registers
 	if r.csts&nvme.CSTSFatal == 0 {

@@ -40,7 +40,7 @@ func TestConfigurationSpace(t *testing.T) {
 
 func TestDisableAndEnableWithoutWaiting(t *testing.T) {
 	r := newRig(t)
-	r.device.Hold()
+	r.device.Stall()
 	r.createPair(2, 8).submit(flush)
 	r.settle()
 	r.f.WriteBAR0(nvme.RegCC, le.AppendUint32(nil, 0))
@@ -48,12 +48,12 @@ func TestDisableAndEnableWithoutWaiting(t *testing.T) {
 	r.write(nvme.RegCC, nvme.CCEnable|nvme.CCEntrySizes)
 	equal(t, "CSTS", r.read(nvme.RegCSTS), nvme.CSTSReady)
 	equal(t, "the number of queues", r.f.status().Queues, 0)
-	equal(t, "the number of requests in the device", r.device.Held(), 0)
+	equal(t, "the number of requests in the device", r.device.Stalled(), 0)
 }
 
 func TestShutdownWaitsForTheFlushButTheLinkDoesNot(t *testing.T) {
 	r := newRig(t)
-	r.device.Hold()
+	r.device.Stall()
 	r.write(nvme.RegCC, nvme.CCEnable|nvme.CCEntrySizes|nvme.CCShutdownNormal)
 	r.settle()
 	equal(t, "CSTS", r.read(nvme.RegCSTS), nvme.CSTSReady|nvme.CSTSShutdownBusy)

@@ -80,20 +80,20 @@ func (r *request) Complete(*nvmf.Request) {
 
 // revoke cancels the chosen commands, and returns once they can no longer touch the host's memory.
 func (cq *completionQueue) revoke(status nvme.Status, chosen func(*request) bool) {
-	var victims []*request
+	var cancelled []*request
 	for _, r := range cq.requests {
 		if r.running && chosen(r) {
-			victims = append(victims, r)
+			cancelled = append(cancelled, r)
 		}
 	}
-	for _, r := range victims {
+	for _, r := range cancelled {
 		r.abortStatus = status
 		r.Cancel()
 	}
-	if len(victims) > 0 {
+	if len(cancelled) > 0 {
 		cq.poller.Accel().Drain()
 	}
-	for _, r := range victims {
+	for _, r := range cancelled {
 		r.Region = accel.Region{}
 	}
 }

@@ -12,9 +12,9 @@ import (
 
 // resume restarts adopted queues, if there are any, and then does what the registers ask.
 //
-// Every unfinished command is submitted before any queue fetches, so that a
-// device hears of writes of unknown fate before those that could overtake them.
-// That holds even if the queues are about to be dropped.
+// Every unfinished command is submitted before any queue fetches, even if the queues
+// are about to be dropped. The block device then knows which old writes may
+// still land, and keeps new writes from overtaking them.
 func (f *Function) resume() {
 	if f.block.registers.running == 0 || f.cqs[0] != nil || f.ending {
 		f.reconcile()
@@ -108,8 +108,8 @@ func (cq *completionQueue) repairSlots() (ok bool) {
 	return true
 }
 
-// tailWasPosted reports whether the host was shown a completion at the tail. It
-// had room, so the head can only be next to it if the host has read it.
+// tailWasPosted reports whether the host was shown a completion at the tail. The queue was
+// not full before, so if the head is now just past the tail, the host has read that entry.
 func (cq *completionQueue) tailWasPosted(t *hostmem.Table) bool {
 	if cq.head == cq.after(cq.tail) {
 		return true

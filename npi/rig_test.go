@@ -55,8 +55,8 @@ type rig struct {
 
 	// died, if set, is called with a panic of the daemon.
 	died func(any)
-	// burials release the daemons that were killed.
-	burials []func()
+	// cleanups release the daemons that were killed.
+	cleanups []func()
 }
 
 type file struct {
@@ -114,8 +114,8 @@ func newRig(t testing.TB, options ...func(*rig)) *rig {
 			equal(t, "the number of descriptors left in the store", r.store.Len(), 0)
 		}
 		r.store.Close()
-		for _, bury := range r.burials {
-			bury()
+		for _, cleanup := range r.cleanups {
+			cleanup()
 		}
 	})
 	r.start()
@@ -152,7 +152,7 @@ func (r *rig) kill() {
 	check(r, err)
 	r.device.Forget()
 	if f, pollers := r.f, r.pollers; r.died == nil { // One that died within a turn cannot be cleared away.
-		r.burials = append(r.burials, func() {
+		r.cleanups = append(r.cleanups, func() {
 			for _, p := range pollers {
 				p.Close()
 			}
@@ -206,9 +206,9 @@ func (r *rig) turn() (worked bool) {
 	return worked
 }
 
-func (r *rig) until(what string, holds func() bool) {
+func (r *rig) until(what string, condition func() bool) {
 	r.Helper()
-	for deadline := time.Now().Add(patience); !holds(); {
+	for deadline := time.Now().Add(patience); !condition(); {
 		if time.Now().After(deadline) {
 			r.Fatalf("waited in vain for %s", what)
 		}
@@ -249,7 +249,7 @@ func (r *rig) do(call func()) {
 	for {
 		f := r.f
 		r.survives(call)
-		r.until("the function to settle", func() bool { return !r.f.Busy() })
+		r.until("the device to settle", func() bool { return !r.f.Busy() })
 		if r.f == f {
 			return
 		}
@@ -455,7 +455,7 @@ func (cq *hostCQ) pop() (c nvme.Completion, ok bool) {
 	return c, true
 }
 
-// collect reads the new completions. One that is not owed fails the test.
+// collect reads the new completions. One that is not outstanding fails the test.
 func (cq *hostCQ) collect() (count int) {
 	for c, ok := cq.pop(); ok; c, ok = cq.pop() {
 		if !cq.outstanding[c.CID] {

@@ -9,13 +9,14 @@ import (
 )
 
 const (
-	// sglSupport is Identify's SGLS: data blocks of any alignment, whose lengths add up exactly.
+	// sglSupport is Identify's SGLS: data blocks of any alignment, whose lengths add up exactly (NVMe 1.4, 5.15.2.2).
 	sglSupport = 1
 
+	// These two limits are ours. They bound the walk of a list that loops.
 	maxExtents        = 256
 	maxSGLDescriptors = 2 * maxExtents
 
-	maxTransferPages = 32 // as in Identify's MDTS
+	maxTransferPages = 32 // as in Identify's MDTS (NVMe 1.4, 5.15.2.2)
 	prpBytes         = 8
 )
 
@@ -30,7 +31,7 @@ func (w *walker) walk(command *nvme.Command, admin bool) nvme.Status {
 	switch kind := command.Flags & nvme.FlagsPSDTMask; {
 	case kind == 0:
 		return w.prps(command.PRP1, command.PRP2)
-	case admin || kind == nvme.FlagsPSDTMask:
+	case admin || kind == nvme.FlagsPSDTMask: // On PCIe, admin commands use PRPs (NVMe 1.4, 4.2).
 		return nvme.InvalidField
 	default:
 		return w.sgl(command.SGL())
@@ -50,6 +51,7 @@ func (w *walker) add(address uint64, length int) {
 
 func restOfPage(address uint64) int { return nvme.PageBytes - int(address%nvme.PageBytes) }
 
+// prps allows an offset, in whole dwords, only in the first page and in the pointer to the list (NVMe 1.4, 4.3).
 func (w *walker) prps(first, second uint64) nvme.Status {
 	if first%4 != 0 {
 		return nvme.InvalidPRPOffset
@@ -74,7 +76,8 @@ func (w *walker) addPage(address uint64) nvme.Status {
 	return nvme.Success
 }
 
-// prpList follows at most one link, since that leads to a whole page and no transfer needs more.
+// prpList reads a list. If more is to come, a page's last entry points to the next page of the list (NVMe 1.4, 4.3).
+// No transfer is long enough to need that twice.
 func (w *walker) prpList(address uint64) nvme.Status {
 	var buffer [maxTransferPages * prpBytes]byte
 	pages := (w.left + nvme.PageBytes - 1) / nvme.PageBytes
@@ -94,7 +97,8 @@ func (w *walker) prpList(address uint64) nvme.Status {
 	return nvme.Success
 }
 
-// sgl counts the command's descriptor as a segment of one.
+// sgl treats the command's descriptor as a segment of one. Only a segment's last
+// descriptor may point to another segment, and the last segment has no such pointer (NVMe 1.4, 4.4).
 func (w *walker) sgl(d nvme.SGLDescriptor) nvme.Status {
 	var next, remaining uint64 // of the present segment
 	inLastSegment := false

@@ -11,13 +11,16 @@ import (
 const MaxQueues = 64
 
 const (
-	stateVersion    = 1 // changes with the layout of ControllerState
+	stateVersion    = 1 // marks a state as initialized; package npi versions the layout
 	errorLogEntries = 64
 )
 
 // ControllerState is all that a controller remembers. It has a fixed size and
 // no pointers, so that it can lie in shared memory for a successor process to
 // adopt. Align it to 64 bytes. The zero value is a new controller.
+//
+// Its layout is a saved format. Add a field only at the end, and make zero its
+// default: docs/internals/state-block.md has the rules.
 type ControllerState struct {
 	queues [MaxQueues]queueCounters
 

@@ -94,7 +94,7 @@ func TestConnectionThatCannotBeAdoptedIsDropped(t *testing.T) {
 			d.server.stop()
 			d.server.home.Call(func() {
 				d.server.connection.stopWatching()
-				d.server.connection.leaving = true // so that it does not look at the damage
+				d.server.connection.disconnecting = true // so that it does not look at the damage
 				damage(d)
 			})
 			d.restart(t, func() {})

@@ -25,10 +25,10 @@ type connection struct {
 	page       doorbellPage
 	passed     []int // the descriptors that the state counts
 
-	request header // being handled
-	waits   int    // for the store or the function
-	running bool
-	leaving bool
+	request       header // being handled
+	waits         int    // for the store or the function
+	running       bool
+	disconnecting bool
 }
 
 func newConnection(s *Server, socket int) *connection {
@@ -44,7 +44,7 @@ func newConnection(s *Server, socket int) *connection {
 // adopt takes up a predecessor's connection.
 func (c *connection) adopt() error {
 	if c.magic == stateMagic && c.phase == phaseNone {
-		return io.EOF // It was being cleared away.
+		return io.EOF // The predecessor was disconnecting it.
 	}
 	if !c.resumable() {
 		return errors.New("its state is missing, damaged or of an unknown version")
@@ -97,7 +97,7 @@ func (c *connection) run() {
 	c.running = true
 	want, err := c.advance()
 	if err != nil {
-		c.leave(err)
+		c.disconnect(err)
 	}
 	c.running = false
 	if c.watch != nil {
@@ -110,7 +110,7 @@ func (c *connection) run() {
 
 func (c *connection) advance() (poller.Ready, error) {
 	mayRead := true
-	for c.waits == 0 && !c.leaving {
+	for c.waits == 0 && !c.disconnecting {
 		if c.unsent() > 0 {
 			if err := c.flush(c.page.fd); err != nil || c.unsent() > 0 {
 				return poller.Writable, err
@@ -153,7 +153,7 @@ func (c *connection) receive(missing int) error {
 		}
 		return c.consume(n)
 	}
-	n, fds, err := c.survey()
+	n, fds, err := c.peekAll()
 	if n == 0 {
 		return err
 	}
@@ -169,7 +169,7 @@ func (c *connection) receive(missing int) error {
 			err = c.consume(n)
 		}
 		if err != nil {
-			c.leave(err)
+			c.disconnect(err)
 		}
 	})
 	return nil
@@ -186,7 +186,7 @@ func (c *connection) dropPassed() {
 	}, func(error) {})
 }
 
-// offload runs work, which may block, off the poller. No message is handled until then has run.
+// offload runs work, which may block, off the poller, and passes its result to then. No message is handled meanwhile.
 func (c *connection) offload(work func() error, then func(error)) {
 	c.waits++
 	go func() {
@@ -199,7 +199,7 @@ func (c *connection) offload(work func() error, then func(error)) {
 	}()
 }
 
-// afterSettling holds back further messages until the function has settled and then has run.
+// afterSettling calls then once the function has settled. No message is handled meanwhile.
 func (c *connection) afterSettling(then func()) {
 	c.waits++
 	c.function.WhenSettled(func() {
@@ -217,16 +217,16 @@ func (c *connection) resume() {
 func (c *connection) hasHungUp() bool {
 	fds := []unix.PollFd{{Fd: int32(c.socket), Events: unix.POLLRDHUP}}
 	n, _ := unix.Poll(fds, 0)
-	return c.leaving || n > 0
+	return c.disconnecting || n > 0
 }
 
-// leave ends the connection, and takes back all that belongs to it.
-func (c *connection) leave(reason error) {
-	if c.leaving {
+// disconnect ends the connection, and drops the client's memory and eventfds (vfio-user 0.9, Client Disconnection).
+func (c *connection) disconnect(reason error) {
+	if c.disconnecting {
 		return
 	}
-	c.leaving = true
-	c.logLeaving(reason)
+	c.disconnecting = true
+	c.logDisconnect(reason)
 	commit.Store32(&c.phase, phaseNone)
 	crash.Point()
 	c.stopWatching()
@@ -242,7 +242,7 @@ func (c *connection) leave(reason error) {
 	})
 }
 
-func (c *connection) logLeaving(reason error) {
+func (c *connection) logDisconnect(reason error) {
 	switch {
 	case reason == nil:
 	case errors.Is(reason, io.EOF), errors.Is(reason, unix.EPIPE), errors.Is(reason, unix.ECONNRESET):

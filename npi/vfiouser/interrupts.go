@@ -80,7 +80,8 @@ func (i *interrupts) signal(l *line) {
 	}
 }
 
-// updateINTx turns the pin's level into signals: it masks itself on firing, and fires again if unmasked too soon.
+// updateINTx turns the pin's level into signals. Each signal masks the interrupt, and it fires again if it is
+// unmasked while the pin is asserted (vfio-user 0.9, VFIO_USER_DEVICE_GET_IRQ_INFO).
 func (i *interrupts) updateINTx() {
 	if s := i.server; i.intx.armed.Load() && s.state.intxMasked == 0 && s.function.INTxAsserted() {
 		i.signal(&i.intx)

@@ -105,6 +105,7 @@ func (c *connection) conclude(err error) {
 	}
 }
 
+// version agrees on the client's major version, and a minor one no higher than the client's (vfio-user 0.9, VFIO_USER_VERSION).
 func (c *connection) version(body []byte) {
 	if major := le.Uint16(body); major != 0 {
 		c.refuse(fmt.Errorf("protocol version %d: %w", major, unix.ENOTSUP))
@@ -127,7 +128,7 @@ func (c *connection) version(body []byte) {
 	case choice == DoorbellsMapped || choice == DoorbellsAuto && len(body) == versionBytes:
 		c.offload(func() error { return c.page.create(c.server.store) }, func(err error) {
 			if err != nil {
-				c.leave(err)
+				c.disconnect(err)
 			} else {
 				agree(phaseMapped, DoorbellsMapped)
 			}
@@ -137,6 +138,7 @@ func (c *connection) version(body []byte) {
 	}
 }
 
+// dmaMap refuses an overlap with EEXIST (vfio-user 0.9, VFIO_USER_DMA_MAP).
 func (c *connection) dmaMap(body []byte) {
 	flags := le.Uint32(body[4:])
 	mapping := npi.Mapping{
@@ -159,6 +161,7 @@ func (c *connection) dmaMap(body []byte) {
 	})
 }
 
+// dmaUnmap replies only once nothing uses the memory (vfio-user 0.9, VFIO_USER_DMA_UNMAP).
 func (c *connection) dmaUnmap(body []byte) {
 	flags, address, size := le.Uint32(body[4:]), le.Uint64(body[8:]), le.Uint64(body[16:])
 	if flags == dmaUnmapAll && address == 0 && size == 0 {
@@ -196,7 +199,7 @@ func (c *connection) regionInfo(body []byte) {
 	if mappable {
 		flags |= regionMappable
 		needed += sparseCapBytes
-		if room >= needed { // Otherwise the client asks again.
+		if room >= needed { // Otherwise the client asks again (vfio-user 0.9, VFIO_USER_DEVICE_GET_REGION_INFO).
 			flags, capOffset = flags|regionHasCaps, regionInfoBytes
 		}
 	}

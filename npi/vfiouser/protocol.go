@@ -4,13 +4,14 @@ import "encoding/binary"
 
 var le = binary.LittleEndian
 
-// Limits on a client.
+// Limits on a client. The last two are announced as capabilities (vfio-user 0.9, VFIO_USER_VERSION).
 const (
 	maxMessageBytes  = 8 << 10
 	maxTransferBytes = 4 << 10
 	maxMessageFDs    = 16
 )
 
+// Commands (vfio-user 0.9, Commands).
 const (
 	commandVersion     = 1
 	commandDMAMap      = 2
@@ -24,7 +25,7 @@ const (
 	commandReset       = 13
 )
 
-// The header of every message.
+// The header of every message (vfio-user 0.9, Header).
 const (
 	headerBytes = 16
 
@@ -54,7 +55,7 @@ func (h header) put(b []byte) {
 	le.PutUint32(b[12:], h.errno)
 }
 
-// Sizes of message bodies, without their variable parts.
+// Sizes of message bodies, without their variable parts (vfio-user 0.9, the section of each command).
 const (
 	versionBytes    = 4
 	dmaMapBytes     = 32
@@ -68,18 +69,20 @@ const (
 
 const highestMinorVersion = 1
 
+// Flags (vfio-user 0.9, VFIO_USER_DMA_MAP). dmaUnmapAll is numbered as in Linux's VFIO.
 const (
 	dmaReadable = 1 << 0
 	dmaWritable = 1 << 1
 	dmaUnmapAll = 1 << 1
 )
 
+// Flags (vfio-user 0.9, VFIO_USER_DEVICE_GET_INFO).
 const (
 	deviceCanReset = 1 << 0
 	deviceIsPCI    = 1 << 1
 )
 
-// Regions, numbered as in Linux's VFIO.
+// Regions, numbered as in Linux's VFIO (vfio-user 0.9, VFIO_USER_DEVICE_GET_REGION_INFO).
 const (
 	regionBAR0   = 0
 	regionConfig = 7
@@ -95,7 +98,7 @@ const (
 	sparseCapBytes   = 32 // with one area
 )
 
-// Interrupts, numbered as in Linux's VFIO.
+// Interrupts, numbered as in Linux's VFIO (vfio-user 0.9, VFIO_USER_DEVICE_GET_IRQ_INFO and VFIO_USER_DEVICE_SET_IRQS).
 const (
 	irqINTx  = 0
 	irqMSIX  = 2

@@ -39,9 +39,9 @@ func equal[T comparable](t testing.TB, what string, got, want T) {
 	}
 }
 
-func eventually(t testing.TB, what string, holds func() bool) {
+func eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(200 * time.Microsecond) {
+	for deadline := time.Now().Add(patience); !condition(); time.Sleep(200 * time.Microsecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("waited in vain for %s", what)
 		}

@@ -104,7 +104,7 @@ func (s *Server) adopt() {
 			s.connection = c
 			c.waits++ // Nothing new is stored until the leftovers are gone.
 			if err := c.adopt(); err != nil {
-				c.leave(fmt.Errorf("cannot take it over: %w", err))
+				c.disconnect(fmt.Errorf("cannot take it over: %w", err))
 			}
 		} else {
 			s.function.Detach()
@@ -126,14 +126,14 @@ func (s *Server) accept() {
 	case s.connection == nil:
 		s.admit()
 	case s.connection.hasHungUp():
-		s.acceptLater(time.Millisecond) // The newcomer waits until its forerunner is cleared away.
+		s.acceptLater(time.Millisecond) // The new client waits until the old connection is released.
 	default:
 		socket, err := acceptFrom(s.listener)
 		if err != nil {
 			s.acceptFailed(err)
 			return
 		}
-		s.log.Warn("refused a second host: the function has one")
+		s.log.Warn("refused a second host: the device has one")
 		_ = unix.Close(socket)
 	}
 }
@@ -154,9 +154,9 @@ func (s *Server) admit() {
 		s.watch.Want(poller.Readable)
 		if c.socket = socket; socket < 0 {
 			s.acceptFailed(err)
-			c.leave(nil)
+			c.disconnect(nil)
 		} else if err = cmp.Or(err, c.listen()); err != nil {
-			c.leave(err)
+			c.disconnect(err)
 		}
 	})
 }
@@ -207,7 +207,7 @@ func (s *Server) Close() (err error) {
 		s.stop()
 		s.untilIdle(func() {
 			if s.connection != nil {
-				s.connection.leave(nil)
+				s.connection.disconnect(nil)
 			}
 		})
 		s.function.Close()

@@ -181,14 +181,14 @@ func TestRepliesDoNotWaitForTheDevice(t *testing.T) {
 	for range 2 {
 		q, err := c.NewQueue(t.Context(), 4)
 		check(t, err)
-		d.device.Hold()
+		d.device.Stall()
 		q.Submit(&nvme.Command{Opcode: nvme.OpRead, NSID: 1}, buffer, 0)
 		q.Ring()
 	}
-	eventually(t, "the commands to be fetched", func() bool { return d.device.Held() == 2 })
+	eventually(t, "the commands to be fetched", func() bool { return d.device.Stalled() == 2 })
 	all, _ := c.Memory()
 	check(t, c.VFIO().Unmap(t.Context(), all.Address, uint64(len(all.Bytes))))
-	equal(t, "the number of requests in the device", d.device.Held(), 0)
+	equal(t, "the number of requests in the device", d.device.Stalled(), 0)
 	check(t, c.VFIO().Reset(t.Context()))
 }
 

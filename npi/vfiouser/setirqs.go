@@ -31,7 +31,7 @@ func (c *connection) irqInfo(body []byte) {
 	c.answer(reply{body: appendUint32s(c.replyBody(), irqInfoBytes, flags, index, count)})
 }
 
-// irqRequest is a SET_IRQS message whose range has been checked.
+// irqRequest is a SET_IRQS message whose range has been checked (vfio-user 0.9, VFIO_USER_DEVICE_SET_IRQS).
 type irqRequest struct {
 	index        uint32
 	start, count int

@@ -20,7 +20,7 @@ const (
 	phaseMapped  // the version is agreed, and the client has a doorbell page
 )
 
-// state is a connection's part of the state block. Positions count the bytes
+// state is the link's section of the state block, and testdata/layout pins it. Positions count the bytes
 // of one direction of the socket, and wrap.
 type state struct {
 	magic uint32
@@ -44,8 +44,8 @@ type state struct {
 const _ = npi.LinkStateBytes - unsafe.Sizeof(state{}) // It must fit.
 
 // transfer is the argument of recvmmsg or sendmmsg, which unlike recvmsg and
-// sendmsg store their byte count in memory. That memory being the state block,
-// the process cannot die between moving bytes and recording that it has.
+// sendmsg store their byte count in memory. It lies in the state block,
+// so one system call both moves the bytes and records how many.
 //
 // Only count means anything to a successor.
 type transfer struct {
@@ -90,7 +90,7 @@ func (s *state) passedWithin(size int) bool {
 // passedAreUsed reports whether their message has been handled.
 func (s *state) passedAreUsed() bool { return int32(s.passedPosition-s.handled()) < 0 }
 
-// resumable reports whether a predecessor left a connection that makes sense.
+// resumable reports whether a predecessor left a valid connection.
 func (s *state) resumable() bool {
 	if s.magic != stateMagic || s.phase == phaseNone || s.phase > phaseMapped {
 		return false

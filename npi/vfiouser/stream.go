@@ -60,9 +60,9 @@ func (s *stream) copyOut(size int) []byte {
 	return message
 }
 
-// survey returns how many bytes wait in the socket, or at least some of them.
+// peekAll returns how many bytes wait in the socket, or at least some of them.
 // Any descriptors came with the last of those bytes, and are the caller's to close.
-func (s *stream) survey() (n int, fds []int, err error) {
+func (s *stream) peekAll() (n int, fds []int, err error) {
 	// The kernel stops after the bytes that descriptors came with. But if the
 	// buffer is full before that, it hands the descriptors over all the same.
 	for buffer := s.message[:readBytes]; len(buffer) <= maxBacklogBytes; buffer = make([]byte, 4*len(buffer)) {

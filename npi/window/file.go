@@ -22,10 +22,10 @@ type file struct {
 	control     *windowfile.Control // for guard alone
 }
 
-// draft is where a file is made, so that a host never finds it half done.
-func draft(path string) string { return path + ".new" }
+// temporary is the path at which a file is made, so that a host never finds it half done.
+func temporary(path string) string { return path + ".new" }
 
-// createFile makes a window and its bell, each at its draft path.
+// createFile makes a window and its bell, each at its temporary path.
 func createFile(path string, memoryBytes uint64, vectors int) (_ *file, err error) {
 	f := &file{fd: -1, bell: -1, memoryBytes: memoryBytes}
 	defer func() {
@@ -33,13 +33,13 @@ func createFile(path string, memoryBytes uint64, vectors int) (_ *file, err erro
 			f.close()
 		}
 	}()
-	bell, err := f.createBell(draft(path + windowfile.BellSuffix))
+	bell, err := f.createBell(temporary(path + windowfile.BellSuffix))
 	if err != nil {
 		return nil, err
 	}
 	f.bellInode = bell.Ino
 	header := &windowfile.Header{MemoryBytes: memoryBytes, BellInode: bell.Ino, Vectors: uint32(vectors)}
-	if f.fd, err = createWithHeader(draft(path), modeBeside(bell), header, windowfile.StateOffered); err != nil {
+	if f.fd, err = createWithHeader(temporary(path), modeBeside(bell), header, windowfile.StateOffered); err != nil {
 		return nil, err
 	}
 	if err := unix.Ftruncate(f.fd, int64(windowfile.ControlBytes+memoryBytes)); err != nil {
@@ -64,7 +64,7 @@ func (f *file) createBell(path string) (stat *unix.Stat_t, err error) {
 	return stat, nil
 }
 
-// modeBeside lets the group read the window only if the umask lets it be the host, as it would for a socket.
+// modeBeside gives the group access to the window only if the umask let it write to the bell.
 func modeBeside(bell *unix.Stat_t) uint32 {
 	if bell.Mode&unix.S_IWGRP != 0 {
 		return 0o660
@@ -88,13 +88,13 @@ func createWithHeader(path string, mode uint32, header *windowfile.Header, state
 	return fd, nil
 }
 
-// publish moves the drafts into place. A host that comes between the two finds that they do not belong together.
+// publish moves the temporary files into place. A host that comes between the two finds that they do not belong together.
 func publish(path string) error {
 	bell := path + windowfile.BellSuffix
-	if err := os.Rename(draft(path), path); err != nil {
+	if err := os.Rename(temporary(path), path); err != nil {
 		return err
 	}
-	return os.Rename(draft(bell), bell)
+	return os.Rename(temporary(bell), bell)
 }
 
 // hide puts a bare header in the window's place, so that nobody else can open the host's memory.
@@ -103,17 +103,17 @@ func (f *file) hide(path string) error {
 	if err := unix.Fstat(f.bell, &bell); err != nil {
 		return err
 	}
-	fd, err := createWithHeader(draft(path), modeBeside(&bell), new(windowfile.Header), windowfile.StateTaken)
+	fd, err := createWithHeader(temporary(path), modeBeside(&bell), new(windowfile.Header), windowfile.StateTaken)
 	if err != nil {
 		return err
 	}
 	_ = unix.Close(fd)
-	return os.Rename(draft(path), path)
+	return os.Rename(temporary(path), path)
 }
 
 func unpublish(path string) (err error) {
 	bell := path + windowfile.BellSuffix
-	for _, name := range []string{path, bell, draft(path), draft(bell)} {
+	for _, name := range []string{path, bell, temporary(path), temporary(bell)} {
 		if e := os.Remove(name); !errors.Is(e, fs.ErrNotExist) {
 			err = errors.Join(err, e)
 		}

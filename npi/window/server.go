@@ -39,7 +39,7 @@ type Server struct {
 	log         *zap.Logger
 
 	// These belong to run until that returns.
-	bequest *bequest
+	store   *store
 	session *session // nil between two
 
 	stopping chan struct{}
@@ -56,7 +56,7 @@ func Serve(function *npi.Function, path string, options Options) (*Server, error
 	}
 	s := &Server{
 		function: function, config: function.Config(), path: path, memoryBytes: uint64(memoryBytes),
-		bequest: newBequest(function), stopping: make(chan struct{}), stopped: make(chan struct{}),
+		store: newStore(function), stopping: make(chan struct{}), stopped: make(chan struct{}),
 	}
 	s.log = s.config.Log.With(zap.String("window", path))
 	if !inMemory(filepath.Dir(path)) {
@@ -66,7 +66,7 @@ func Serve(function *npi.Function, path string, options Options) (*Server, error
 	if !adopted {
 		s.release()
 		if err := s.offer(); err != nil {
-			s.bequest.dropAll()
+			s.store.dropAll()
 			return nil, errors.Join(fmt.Errorf("offer a window: %w", err), unpublish(path))
 		}
 	}
@@ -81,7 +81,7 @@ func inMemory(directory string) bool {
 
 // adopt carries on with a predecessor's window, if a host has it.
 func (s *Server) adopt() bool {
-	f, err := s.bequest.inherit()
+	f, err := s.store.inherit()
 	if f != nil {
 		if err = s.begin(f); err == nil {
 			s.attach()
@@ -101,14 +101,14 @@ func (s *Server) offer() error {
 	if err != nil {
 		return err
 	}
-	if err = s.bequest.add(f); err == nil {
+	if err = s.store.add(f); err == nil {
 		err = publish(s.path)
 	}
 	if err == nil {
 		err = s.begin(f)
 	}
 	if err != nil {
-		s.bequest.drop(f)
+		s.store.drop(f)
 		f.close()
 	}
 	return err
@@ -118,7 +118,7 @@ func (s *Server) begin(f *file) (err error) {
 	next := newSession(f, s.function)
 	if s.config.Home.Call(func() { err = next.listen() }); err == nil {
 		s.session = next
-		s.bequest.keepOnly(f)
+		s.store.keepOnly(f)
 	}
 	return err
 }
@@ -150,7 +150,7 @@ func (s *Server) run(attached bool) {
 		} else {
 			s.log.Warn("withdrawing the window", zap.Error(reason))
 		}
-		// A host that comes now waits for the next window, for the old bell stays open.
+		// The old bell stays open, so a host that comes now waits for the next window.
 		last := s.session.file
 		s.release()
 		offered := s.offerAgain()
@@ -180,9 +180,9 @@ func (s *Server) serve(attached bool) error {
 	}
 }
 
-// release parts the function from its host. The store goes first, so that a successor finishes the job.
+// release detaches the host. The stored window is dropped first, so after a crash the successor detaches it too.
 func (s *Server) release() {
-	s.bequest.dropWindow()
+	s.store.dropWindow()
 	last := s.session
 	s.session = nil
 	s.await(func(done func()) {
@@ -230,7 +230,7 @@ func (s *Server) end(finish func() error) (err error) {
 // Close ends the server and its function for good, and removes the window.
 func (s *Server) Close() error {
 	return s.end(func() error {
-		s.bequest.dropAll()
+		s.store.dropAll()
 		s.function.Close()
 		if s.session != nil {
 			s.session.file.revoke()

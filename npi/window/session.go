@@ -34,7 +34,7 @@ type session struct {
 	home     *poller.Poller
 	vectors  int
 
-	arrived chan struct{} // closed at the first sound of the bell
+	arrived chan struct{} // closed when the host first writes to the bell
 	ended   chan error
 
 	watch    *poller.Watch
@@ -43,10 +43,10 @@ type session struct {
 	step     poller.Job
 	settled  func()
 
-	serving  bool   // the host is attached, and its memory mapped
-	waiting  bool   // for the function to settle
-	owed     bool   // the request has been carried out, and Done is yet to say so
-	sequence uint32 // of that request
+	serving        bool   // the host is attached, and its memory mapped
+	waiting        bool   // for the function to settle
+	unacknowledged bool   // the request has been carried out, and Done does not say so yet
+	sequence       uint32 // of that request
 }
 
 func newSession(f *file, function *npi.Function) *session {
@@ -137,7 +137,7 @@ func (s *session) attach(done func()) {
 	})
 }
 
-// beginServing makes up for the messages and wake-ups that a predecessor took to its grave.
+// beginServing repeats every wake-up, since a predecessor may have died before it passed one on.
 func (s *session) beginServing() {
 	s.serving = true
 	s.schedule()
@@ -174,7 +174,7 @@ func (s *session) advance() {
 	var r request
 	if !s.touch(func(c *windowfile.Control) { r = s.exchange(c, &registers) }) {
 		s.serving = false
-	} else if s.owed {
+	} else if s.unacknowledged {
 		s.carryOut(r)
 		s.schedule()
 	}
@@ -191,16 +191,16 @@ func (s *session) exchange(c *windowfile.Control, registers *[mirroredBytes]byte
 	for i := range mirroredBytes / 4 {
 		c.Registers[i].Store(binary.LittleEndian.Uint32(registers[4*i:]))
 	}
-	if s.owed {
+	if s.unacknowledged {
 		c.Done.Count.Store(s.sequence)
 		c.Done.Wake()
 	}
 	s.sequence = c.Request.Sequence.Load()
-	s.owed = s.sequence != c.Done.Count.Load()
+	s.unacknowledged = s.sequence != c.Done.Count.Load()
 	return request{c.Request.Operation.Load(), c.Request.Offset.Load(), c.Request.Size.Load(), c.Request.Value.Load()}
 }
 
-// carryOut ignores a request that makes no sense, as a bus would.
+// carryOut ignores an invalid request, as a bus would.
 func (s *session) carryOut(r request) {
 	switch {
 	case r.operation == windowfile.OpReset:

@@ -11,41 +11,41 @@ import (
 	"github.com/npid-project/npid/npi"
 )
 
-// linkState is what a successor must not have to learn from the host's file.
+// linkState is the link's section of the state block. The window's header has the same numbers, but the host can change those.
 type linkState struct{ Version, MemoryBytes, BellInode uint64 }
 
-// bequest is what a server leaves for a successor: a window, if that may be
-// carried on, and bells. A bell stays stored for as long as it may be the one at
-// the path, because a host takes a bell with no reader to mean that the daemon has stopped.
-type bequest struct {
-	store handover.Store
+// store is one server's part of the descriptor store: its window and its bells.
+// A bell stays stored while it may be the one at the path, because a host
+// that finds a bell with no reader concludes that the daemon has stopped.
+type store struct {
+	all   handover.Store
 	state []byte
 	name  string
 	bells []string
 }
 
-func newBequest(function *npi.Function) *bequest {
+func newStore(function *npi.Function) *store {
 	config := function.Config()
-	b := &bequest{store: config.Store, state: function.LinkState(), name: config.Name + ".window"}
-	b.bells = b.store.Names(b.name + "-bell.")
-	return b
+	s := &store{all: config.Store, state: function.LinkState(), name: config.Name + ".window"}
+	s.bells = s.all.Names(s.name + "-bell.")
+	return s
 }
 
-func (b *bequest) bellName(inode uint64) string { return fmt.Sprintf("%s-bell.%d", b.name, inode) }
+func (s *store) bellName(inode uint64) string { return fmt.Sprintf("%s-bell.%d", s.name, inode) }
 
 // inherit returns a predecessor's window, or nil if it left none that has a host.
-func (b *bequest) inherit() (*file, error) {
-	fd, ok := b.store.Take(b.name)
+func (s *store) inherit() (*file, error) {
+	fd, ok := s.all.Take(s.name)
 	if !ok {
 		return nil, nil
 	}
 	var state linkState
-	_, _ = binary.Decode(b.state, binary.LittleEndian, &state) // The block has room for it.
+	_, _ = binary.Decode(s.state, binary.LittleEndian, &state) // The block has room for it.
 	f := &file{fd: fd, bell: -1, memoryBytes: state.MemoryBytes, bellInode: state.BellInode}
 	var err error
 	if state.Version != windowfile.Version {
 		err = fmt.Errorf("its saved state is of version %d, not %d", state.Version, windowfile.Version)
-	} else if bell, ok := b.store.Take(b.bellName(state.BellInode)); ok {
+	} else if bell, ok := s.all.Take(s.bellName(state.BellInode)); ok {
 		if f.bell = bell; f.hasHost() {
 			if err = f.mapControl(); err == nil {
 				return f, nil
@@ -57,37 +57,37 @@ func (b *bequest) inherit() (*file, error) {
 }
 
 // add stores a new window.
-func (b *bequest) add(f *file) error {
-	_, _ = binary.Encode(b.state, binary.LittleEndian, linkState{windowfile.Version, f.memoryBytes, f.bellInode})
-	bell := b.bellName(f.bellInode)
-	b.bells = append(b.bells, bell)
-	return errors.Join(b.store.Put(bell, f.bell), b.store.Put(b.name, f.fd))
+func (s *store) add(f *file) error {
+	_, _ = binary.Encode(s.state, binary.LittleEndian, linkState{windowfile.Version, f.memoryBytes, f.bellInode})
+	bell := s.bellName(f.bellInode)
+	s.bells = append(s.bells, bell)
+	return errors.Join(s.all.Put(bell, f.bell), s.all.Put(s.name, f.fd))
 }
 
 // dropWindow makes a successor offer a new one.
-func (b *bequest) dropWindow() { b.store.Remove(b.name) }
+func (s *store) dropWindow() { s.all.Remove(s.name) }
 
 // drop undoes add.
-func (b *bequest) drop(f *file) {
-	b.dropWindow()
-	b.dropBells(func(name string) bool { return name == b.bellName(f.bellInode) })
+func (s *store) drop(f *file) {
+	s.dropWindow()
+	s.dropBells(func(name string) bool { return name == s.bellName(f.bellInode) })
 }
 
-// keepOnly drops all bells but that of a window which is at the path.
-func (b *bequest) keepOnly(f *file) {
-	b.dropBells(func(name string) bool { return name != b.bellName(f.bellInode) })
+// keepOnly drops every bell but that of f, once f is at the path.
+func (s *store) keepOnly(f *file) {
+	s.dropBells(func(name string) bool { return name != s.bellName(f.bellInode) })
 }
 
-func (b *bequest) dropAll() {
-	b.dropWindow()
-	b.dropBells(func(string) bool { return true })
+func (s *store) dropAll() {
+	s.dropWindow()
+	s.dropBells(func(string) bool { return true })
 }
 
-func (b *bequest) dropBells(chosen func(name string) bool) {
-	for _, name := range b.bells {
+func (s *store) dropBells(chosen func(name string) bool) {
+	for _, name := range s.bells {
 		if chosen(name) {
-			b.store.Remove(name)
+			s.all.Remove(name)
 		}
 	}
-	b.bells = slices.DeleteFunc(b.bells, chosen)
+	s.bells = slices.DeleteFunc(s.bells, chosen)
 }

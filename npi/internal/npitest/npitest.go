@@ -20,18 +20,18 @@ const (
 	Blocks     = 8 << 10
 )
 
-// Device is a memory device that can hold requests back, as a silent network does.
+// Device is a memory device that can stall requests, as a silent network does.
 type Device struct {
 	*bdev.Memory
 	// OnSubmit and OnCancel, if set, see each request on its poller. Set them before any I/O.
 	OnSubmit, OnCancel func(*bdev.Request)
 
-	mu      sync.Mutex
-	holding bool
-	held    []heldRequest
+	mu       sync.Mutex
+	stalling bool
+	stalled  []stalledRequest
 }
 
-type heldRequest struct {
+type stalledRequest struct {
 	request *bdev.Request
 	channel *channel
 }
@@ -56,27 +56,27 @@ func (d *Device) Subsystem() (*nvmf.Subsystem, error) {
 	return s, s.AddNamespace(1, [16]byte{1}, d)
 }
 
-// Hold makes requests wait until Release.
-func (d *Device) Hold() {
+// Stall makes requests wait until Release.
+func (d *Device) Stall() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.holding = true
+	d.stalling = true
 }
 
-// Held is the number of requests that wait.
-func (d *Device) Held() int {
+// Stalled is the number of requests that wait.
+func (d *Device) Stalled() int {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return len(d.held)
+	return len(d.stalled)
 }
 
-// Release runs the requests that wait, and holds no more.
+// Release runs the requests that wait, and stalls no more.
 func (d *Device) Release() {
 	d.mu.Lock()
-	d.holding = false
-	held := slices.Clone(d.held)
+	d.stalling = false
+	stalled := slices.Clone(d.stalled)
 	d.mu.Unlock()
-	for _, h := range held {
+	for _, h := range stalled {
 		h.channel.poller.Post(func() {
 			if d.take(h.request) {
 				h.channel.Channel.Submit(h.request)
@@ -89,15 +89,15 @@ func (d *Device) Release() {
 func (d *Device) Forget() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.held = nil
+	d.stalled = nil
 }
 
-func (d *Device) take(r *bdev.Request) (wasHeld bool) {
+func (d *Device) take(r *bdev.Request) (wasStalled bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	before := len(d.held)
-	d.held = slices.DeleteFunc(d.held, func(h heldRequest) bool { return h.request == r })
-	return len(d.held) < before
+	before := len(d.stalled)
+	d.stalled = slices.DeleteFunc(d.stalled, func(h stalledRequest) bool { return h.request == r })
+	return len(d.stalled) < before
 }
 
 // Open implements bdev.Device.
@@ -117,12 +117,12 @@ func (c *channel) Submit(r *bdev.Request) {
 		d.OnSubmit(r)
 	}
 	d.mu.Lock()
-	holding := d.holding
-	if holding {
-		d.held = append(d.held, heldRequest{r, c})
+	stalling := d.stalling
+	if stalling {
+		d.stalled = append(d.stalled, stalledRequest{r, c})
 	}
 	d.mu.Unlock()
-	if !holding {
+	if !stalling {
 		c.Channel.Submit(r)
 	}
 }
