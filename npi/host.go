@@ -93,7 +93,7 @@ func (d *doorbells) value(t *hostmem.Table, index int) *atomic.Uint32 {
 	return d.register(index)
 }
 
-// arm asks the host to ring when it moves a doorbell on from seen (NVMe 1.4, Updating Controller Doorbell Registers using a Shadow Doorbell Buffer).
+// arm asks the host to ring when it moves a doorbell on from seen (NVMe 1.4, 5.7).
 func (d *doorbells) arm(t *hostmem.Table, index int, seen uint32) {
 	if d.shadow.inUse() {
 		storeIfMapped(t.Word(d.shadow.eventIndexes+uint64(4*index), true), seen)

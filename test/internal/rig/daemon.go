@@ -172,19 +172,19 @@ func (d *Daemon) Crash(t testing.TB) {
 // Upgrade is Restart into a new file, built from this tree.
 func (d *Daemon) Upgrade(t testing.TB) {
 	t.Helper()
-	d.upgrade(t, d.Restart)
+	d.Install(t, "", d.Restart)
 }
 
 // UpgradeByCrash is Crash into such a file.
 func (d *Daemon) UpgradeByCrash(t testing.TB) {
 	t.Helper()
-	d.upgrade(t, d.Crash)
+	d.Install(t, "", d.Crash)
 }
 
 // UpgradeCold stops the daemon, and starts such a file with only the state folder, as after a reboot.
 func (d *Daemon) UpgradeCold(t testing.TB) {
 	t.Helper()
-	d.upgrade(t, func(t testing.TB) {
+	d.Install(t, "", func(t testing.TB) {
 		d.stop(t)
 		must(t, os.RemoveAll(filepath.Dir(d.Socket)))
 		d.start(t)
@@ -192,9 +192,10 @@ func (d *Daemon) UpgradeCold(t testing.TB) {
 	})
 }
 
-func (d *Daemon) upgrade(t testing.TB, replace func(testing.TB)) {
+// Install puts a release's file in the program's place, and has replace start it.
+func (d *Daemon) Install(t testing.TB, release Release, replace func(testing.TB)) {
 	t.Helper()
-	d.install(t, "")
+	d.install(t, release)
 	replace(t)
 	// Only root may read the daemon's /proc/PID/exe, but nobody may write to a file that runs.
 	if file, err := os.OpenFile(d.program, os.O_WRONLY, 0); !errors.Is(err, syscall.ETXTBSY) {
