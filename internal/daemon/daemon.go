@@ -73,7 +73,7 @@ func Start(c *config.Config, options Options) (*Daemon, error) {
 	return d, nil
 }
 
-// start does all that may fail before it adopts any host, so a bad setting costs no host its drive.
+// start does all that may fail before it adopts any host, so a bad setting costs no host its disk.
 func (d *Daemon) start(uptime time.Duration) error {
 	c := d.config
 	stored, state, err := store.Open(c.StateDir, store.Keys{
@@ -156,7 +156,7 @@ func (d *Daemon) stopModel() error {
 }
 
 // Close stops the daemon. With a descriptor store, its hosts stay attached and
-// wait for the next one; without, they lose their drives. It may be called again.
+// wait for the next one; without, they lose their disks. It may be called again.
 func (d *Daemon) Close() error { return d.close() }
 
 func (d *Daemon) stop() (err error) {
