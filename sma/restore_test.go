@@ -299,18 +299,30 @@ func TestVolumeIsNotQuiescedAfterACleanStop(t *testing.T) {
 }
 
 func TestCrashQuiescesAWrittenVolumeUnlessItsHostIsAdopted(t *testing.T) {
-	for _, hostStays := range []bool{true, false} {
+	for _, c := range []struct{ hostStays, firstRelease bool }{{true, true}, {true, false}, {false, true}, {false, false}} {
 		r := newRig(t, 1)
 		r.Options.Store, r.Config.Fabric.Defaults.FenceTime = handover.NewMemory(), time.Hour
 		device := r.Start().Create(function(0), r.Volume(0))
-		if hostStays {
-			r.Host(device)
+		controller := r.Host(device)
+		disk, err := controller.OpenDisk(t.Context(), 1)
+		must(t, err)
+		must(t, disk.WriteAt(t.Context(), make([]byte, 4096), 0))
+		if !c.hostStays {
+			must(t, controller.Close(t.Context()))
+			eventually(t, "the host has gone", func() bool { return r.device(device.Name).State == npidv1.DeviceState_DEVICE_STATE_WAITING })
 		}
+		// A crash leaves the write intent as it is now, and a clean stop does not.
+		prefix := filepath.Join(r.Config.RunDir, "writes", device.VolumeIds[0])
+		record, err := os.ReadFile(prefix + ".intent")
+		must(t, err)
 		r.Stop()
-		// What the first release leaves after a write and a crash, and a clean stop does not.
-		must(t, os.WriteFile(filepath.Join(r.Config.RunDir, "writes", device.VolumeIds[0]+".written"), nil, 0o600))
-		if r.Restart(); (r.volume(0).Fences == 0) != hostStays {
-			t.Errorf("hostStays is %v, and the volume has %d fences", hostStays, r.volume(0).Fences)
+		if c.firstRelease {
+			must(t, os.WriteFile(prefix+".written", nil, 0o600))
+		} else {
+			must(t, os.WriteFile(prefix+".intent", record, 0o600))
+		}
+		if r.Restart(); (r.volume(0).Fences == 0) != c.hostStays {
+			t.Errorf("%+v: the volume has %d fences", c, r.volume(0).Fences)
 		}
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 	"unsafe"
@@ -59,7 +60,7 @@ func Open(runDir, stateDir string, uptime time.Duration, log *zap.Logger) (*Fold
 	bootID, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	offsets, _ := os.ReadFile("/proc/self/timens_offsets")
 	clock := fnv.New64a()
-	clock.Write(append(offsets, bootID...))
+	clock.Write(slices.Concat(offsets, bootID))
 	f.clock, f.lost = clock.Sum64(), len(ofState) == 0 || !bytes.Equal(ofState, ofRun)
 
 	// It takes both to prove a reboot: some containers have boot ids of their own, and clocks are stepped.
@@ -68,7 +69,7 @@ func Open(runDir, stateDir string, uptime time.Duration, log *zap.Logger) (*Fold
 		f.deadFor = uptime
 	}
 	if f.lost || newBootID {
-		f.generation = append(bootID, rand.Text()...)
+		f.generation = slices.Concat(bootID, []byte(rand.Text()))
 	}
 	return f, nil
 }

@@ -49,7 +49,7 @@ func (c coder) RegisterService(original *grpc.ServiceDesc, face any) {
 	service := *original
 	service.Methods, service.Streams = slices.Clone(service.Methods), slices.Clone(service.Streams)
 	for i, method := range original.Methods {
-		service.Methods[i].Handler = func(face any, ctx context.Context, decode func(any) error, outer grpc.UnaryServerInterceptor) (any, error) { //nolint:revive // gRPC sets the order.
+		service.Methods[i].Handler = func(face any, ctx context.Context, decode func(any) error, outer grpc.UnaryServerInterceptor) (any, error) {
 			return method.Handler(face, ctx, decode, c.inside(outer))
 		}
 	}
