@@ -20,9 +20,8 @@ export PATH := $(CURDIR)/bin/tools:$(PREBUILT)/bin:$(PATH)
 
 # "make lint" runs go vet once for all of these.
 GO_TEST := go test -vet=off
-DATA_PATH := ./accel/... ./bdev/... ./crypto/... ./handover ./npi/... ./nvme ./nvmf/... ./poller ./tcp/... \
-	./internal/crc32c ./internal/invariants ./internal/list ./internal/windowfile ./test/conformance ./test/stack \
-	$(wildcard ./hostmem ./internal/commit ./vhost)
+DATA_PATH := ./accel/... ./bdev/... ./crypto/... ./handover ./hostmem ./npi/... ./nvme ./nvmf/... ./poller ./tcp/... \
+	./internal/commit ./internal/crc32c ./internal/invariants ./internal/list ./internal/windowfile ./test/conformance ./test/stack
 SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
 SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
 
