@@ -80,7 +80,7 @@ func (s *Space) Fault(pointer uintptr) bool {
 // PanicOnFault is the argument of Contain.
 func PanicOnFault() (before bool) { return debug.SetPanicOnFault(true) }
 
-// Contain, when deferred, recovers from a fault in the host's memory and reports it. Any other panic goes on.
+// Contain must be deferred. It recovers from a fault in the host's memory and reports it. Any other panic goes on.
 func (s *Space) Contain(before bool) {
 	debug.SetPanicOnFault(before)
 	p := recover()

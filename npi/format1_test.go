@@ -74,7 +74,7 @@ func (h *releasedHost) carriesOn(t *testing.T) {
 	equal(t, "the last mapping's serial number", *h.f.block.lastSerial, 3)
 	equal(t, "whether the link's state is there", bytes.HasSuffix(h.f.LinkState(), []byte(releasedLinkState)), true)
 	feature := h.mustAdmin(nvme.Command{Opcode: nvme.AdminGetFeatures, CDW10: uint32(nvme.FeatureInterruptCoalescing)})
-	equal(t, "the feature", uint64(feature.Result), releasedCoalescing)
+	equal(t, "the feature", feature.Result, releasedCoalescing)
 
 	address, data := h.alloc(page)
 	getLog := nvme.GetLogPage(nvme.LogError, nvme.AllNamespaces, 0, 64)
