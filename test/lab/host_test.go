@@ -3,17 +3,18 @@
 package lab
 
 import (
-	"fmt"
 	"regexp"
 	"strings"
 	"testing"
+
+	"github.com/npid-project/npid/internal/control/qmp"
 )
 
 // linuxHost is a guest whose stock nvme driver uses npid's drives.
 type linuxHost struct{ *guest }
 
 func vfioUserDevice(socket string) []string {
-	return []string{"-device", fmt.Sprintf(`{"driver":"vfio-user-pci","socket":{"type":"unix","path":%q}}`, socket)}
+	return []string{"-device", qmp.NewDrive(socket).String()}
 }
 
 // startHost boots a host. When the test ends, its kernel must have had no complaint about NVMe.

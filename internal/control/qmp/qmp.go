@@ -75,13 +75,9 @@ func (m *Monitor) Plug(ctx context.Context, id string, index int, socketPath str
 		if present, err := s.has(id); present || err != nil {
 			return err
 		}
-		return s.execute("device_add", object{
-			"driver": "vfio-user-pci",
-			"id":     id,
-			"bus":    bus,
-			"addr":   fmt.Sprintf("%#x", slot),
-			"socket": object{"type": "unix", "path": socketPath},
-		}, nil)
+		drive := NewDrive(socketPath)
+		drive.ID, drive.Bus, drive.Addr = id, bus, fmt.Sprintf("%#x", slot)
+		return s.execute("device_add", drive, nil)
 	})
 }
 
@@ -174,7 +170,7 @@ type refusal struct{ Class, Desc string }
 
 func (r *refusal) Error() string { return r.Desc }
 
-func (s *session) execute(command string, arguments object, result any) error {
+func (s *session) execute(command string, arguments, result any) error {
 	if err := s.out.Encode(object{"execute": command, "arguments": arguments}); err != nil {
 		return fmt.Errorf("%s: %w", command, err)
 	}

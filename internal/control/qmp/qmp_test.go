@@ -24,7 +24,7 @@ func TestPlugCountsSlotsAcrossBusesAndMayBeRepeated(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	const want = "map[addr:0xa bus:second driver:vfio-user-pci id:drive socket:map[path:/run/drive type:unix]]"
+	const want = "map[addr:0xa bus:second driver:vfio-user-pci id:drive socket:map[path:/run/drive type:unix] x-msg-timeout:8.64e+07]"
 	if got := fmt.Sprint(qemu.Device("drive")); got != want {
 		t.Errorf("device_add had %s, want %s", got, want)
 	}

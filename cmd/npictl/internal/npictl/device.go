@@ -18,7 +18,7 @@ func (a *app) deviceCommand() *cobra.Command {
 	return group("device", "Create, list and delete the drives that hosts see",
 		a.createDeviceCommand(),
 		a.leaf(&cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List devices"}, operand{}, a.listDevices),
-		a.leaf(&cobra.Command{Use: "show DEVICE", Aliases: []string{"get"}, Short: "Describe a device"}, name, a.showDevice),
+		a.showDeviceCommand(name),
 		a.leaf(&cobra.Command{Use: "delete DEVICE", Aliases: []string{"rm"}, Short: "Delete a device that has no volumes"}, name, a.deleteDevice),
 	)
 }

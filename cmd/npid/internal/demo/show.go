@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/crypto/xts"
 
+	"github.com/npid-project/npid/internal/control/qmp"
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/workload"
 )
@@ -118,7 +119,8 @@ or give it to a VM (QEMU 10.1 or later; add your own boot disk):
 
   qemu-system-x86_64 -accel kvm -m 1G -machine q35,memory-backend=ram \
     -object memory-backend-memfd,id=ram,size=1G,share=on \
-    -device '{"driver":"vfio-user-pci","socket":{"type":"unix","path":"%[2]s"}}'
+    -device %[4]s
 
-Ctrl-C stops the demo and discards the volume.`, d.daemon.GRPCAddress(), d.device.GetPath(), d.daemon.MetricsAddress())
+Ctrl-C stops the demo and discards the volume.`, d.daemon.GRPCAddress(), d.device.GetPath(), d.daemon.MetricsAddress(),
+		qmp.NewDrive(d.device.GetPath()).ShellWord())
 }
