@@ -38,6 +38,7 @@ type Device interface {
 type Info struct {
 	BlockBytes int // 512 to 4096, a power of two
 	Blocks     uint64
+	Geometry   Geometry
 
 	ReadOnly    bool
 	WriteCache  bool // a completed write may be lost until it is flushed

@@ -114,9 +114,20 @@ type IdentifyNamespace struct {
 	RESCAP   uint8
 	_        [1]byte
 	DLFEAT   uint8
-	_        [14]byte
+	NAWUN    uint16
+	NAWUPF   uint16
+	_        [2]byte
+	NABSN    uint16
+	NABO     uint16
+	NABSPF   uint16
+	NOIOB    uint16
 	NVMCAP   Uint128
-	_        [28]byte
+	NPWG     uint16
+	NPWA     uint16
+	NPDG     uint16
+	NPDA     uint16
+	NOWS     uint16
+	_        [18]byte
 	ANAGRPID uint32
 	_        [3]byte
 	NSATTR   uint8

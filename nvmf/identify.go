@@ -132,6 +132,7 @@ func (ns *namespace) identify(shared bool) *nvme.IdentifyNamespace {
 	}
 	id.NVMCAP.High, id.NVMCAP.Low = bits.Mul64(info.Blocks, uint64(info.BlockBytes))
 	id.LBAF[0].LBADS = ns.blockShift()
+	describeGeometry(id, info.Geometry)
 	if shared {
 		id.NMIC = 1
 	}

@@ -55,6 +55,8 @@ type NamespaceIDs struct {
 	UUID  [16]byte
 	NGUID [16]byte
 	EUI64 [8]byte
+	// CommandSet is the Command Set Identifier. Zero is the NVM Command Set.
+	CommandSet uint8
 }
 
 // NamespaceIDs reads a namespace's descriptors (NVMe 1.4, 5.15.2). A target older than NVMe 1.3 has none.
@@ -71,7 +73,11 @@ func (c *Controller) NamespaceIDs(ctx context.Context, nsid uint32) (NamespaceID
 
 func parseDescriptors(data []byte) (ids NamespaceIDs, err error) {
 	const headerBytes = 4
-	fields := map[uint8][]byte{nvme.DescriptorUUID: ids.UUID[:], nvme.DescriptorNGUID: ids.NGUID[:], nvme.DescriptorEUI64: ids.EUI64[:]}
+	var commandSet [1]byte
+	fields := map[uint8][]byte{
+		nvme.DescriptorUUID: ids.UUID[:], nvme.DescriptorNGUID: ids.NGUID[:], nvme.DescriptorEUI64: ids.EUI64[:],
+		nvme.DescriptorCommandSet: commandSet[:],
+	}
 	for len(data) >= headerBytes && data[1] != 0 {
 		field, known := fields[data[0]]
 		size := int(data[1])
@@ -81,5 +87,6 @@ func parseDescriptors(data []byte) (ids NamespaceIDs, err error) {
 		copy(field, data[headerBytes:])
 		data = data[headerBytes+size:]
 	}
+	ids.CommandSet = commandSet[0]
 	return ids, nil
 }

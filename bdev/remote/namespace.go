@@ -10,6 +10,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/tcp"
 )
@@ -27,6 +28,7 @@ type namespace struct {
 	blocks   uint64
 	anaGroup uint32
 	readOnly bool
+	geometry bdev.Geometry
 }
 
 // nsattrWriteProtected is a bit of NSATTR (NVMe 1.4, 5.15.2.1).
@@ -51,6 +53,7 @@ func identifyNamespace(ctx context.Context, c *tcp.Controller, nsid uint32) (*na
 	return &namespace{
 		nsid: nsid, nguid: cmp.Or(id.NGUID, ids.NGUID), uuid: ids.UUID, eui64: cmp.Or(id.EUI64, ids.EUI64),
 		format: id.Format(), blocks: id.NSZE, anaGroup: id.ANAGRPID, readOnly: id.NSATTR&nsattrWriteProtected != 0,
+		geometry: geometryOf(id, c.Info()),
 	}, nil
 }
 

@@ -12,6 +12,7 @@ type route struct {
 	serial    uint64 // later routes have higher ones
 	nsid      uint32
 	maxBlocks uint32 // in one read or write
+	limits    commandLimits
 
 	ana             atomic.Uint32 // an ANAState
 	suspectFailures atomic.Int32  // failed commands that call for revalidation; no I/O goes here until it is done

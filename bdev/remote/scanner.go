@@ -10,11 +10,15 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/tcp"
 )
 
 const (
 	// rescanInterval is how often health, ANA states and refused namespaces are read when no event asks for it.
 	rescanInterval = 30 * time.Second
+	// sizePollInterval is how often namespaces are identified again on a target that promises events. Linux's
+	// target, for one, sends none when the device behind a namespace grows.
+	sizePollInterval = time.Minute
 	// firstRescanInterval is used after a namespace is refused, which may be temporary. It doubles back up to
 	// rescanInterval.
 	firstRescanInterval = time.Second
@@ -32,10 +36,12 @@ const (
 type scanner struct {
 	path    *path
 	session *session
+	limits  tcp.CommandLimits
 
 	ana              *anaLog
 	changingSince    time.Time // when a route's ANA state became "change"; zero if none is
 	nextRescan       time.Time
+	nextSizePoll     time.Time
 	interval         time.Duration // between the last periodic rescan and the next
 	nextRevalidation time.Time
 	postponed        bool // some routes wait for nextRevalidation
@@ -47,6 +53,8 @@ type validation struct {
 	expected        Identity
 	route           *route // the route and its count of failures when the check began
 	suspectFailures int32
+	rescansAsked    uint64
+	thorough        bool // Rescan asked for it, so no cache is trusted
 
 	namespace *namespace
 	refusal   error
@@ -105,7 +113,9 @@ func (sc *scanner) rescan(ctx context.Context) (err error) {
 		sc.invalidateANA(changed, all)
 	}
 	periodic := !time.Now().Before(sc.nextRescan)
-	all = all || periodic && !s.announcesChanges()
+	if periodic && (!s.announcesChanges() || !time.Now().Before(sc.nextSizePoll)) {
+		all, sc.nextSizePoll = true, time.Now().Add(sizePollInterval)
+	}
 	due := sc.due(func(vp *volumePath) bool {
 		if vp.route == nil {
 			return periodic || changes > 0
@@ -113,6 +123,9 @@ func (sc *scanner) rescan(ctx context.Context) (err error) {
 		return all || slices.Contains(changed, vp.route.nsid)
 	})
 	if len(due) > 0 && s.queues == nil {
+		if sc.limits, err = s.controller.CommandLimits(ctx); err != nil {
+			return err
+		}
 		if err := s.connectQueues(ctx); err != nil {
 			return err
 		}
@@ -146,8 +159,10 @@ func (sc *scanner) due(affected func(*volumePath) bool) (due []*validation) {
 		} else if suspectFailures > 0 {
 			sc.postponed, suspectFailures = true, 0
 		}
-		if !vp.checked || suspectFailures > 0 || affected(vp) {
+		asked := vp.rescansDone < vp.rescansAsked
+		if !vp.checked || asked || suspectFailures > 0 || affected(vp) {
 			next := &validation{volumePath: vp, expected: vp.volume.identity, route: vp.route, suspectFailures: suspectFailures}
+			next.rescansAsked, next.thorough = vp.rescansAsked, asked
 			if vp.route != nil {
 				next.expected.NSID = vp.route.nsid
 			}
@@ -196,7 +211,7 @@ func (sc *scanner) scheduleRescan(interval time.Duration) {
 }
 
 func (sc *scanner) validate(ctx context.Context, i *validation) (err error) {
-	i.namespace, err = sc.session.namespaceCache.find(ctx, i.volumePath.volume.spec.ID, i.expected.NSID, false)
+	i.namespace, err = sc.session.namespaceCache.find(ctx, i.volumePath.volume.spec.ID, i.expected.NSID, i.thorough)
 	if err == nil {
 		err = i.namespace.check(&i.expected)
 	}
@@ -210,7 +225,7 @@ func (sc *scanner) validate(ctx context.Context, i *validation) (err error) {
 // needsANALog reports whether the cached ANA log is not enough. Reading it is slow in a large subsystem, so an
 // attach avoids that if it can.
 func (sc *scanner) needsANALog(i *validation) bool {
-	return i.suspectFailures > 0 || i.namespace != nil && (sc.ana == nil || sc.ana.groups[i.namespace.anaGroup] == 0)
+	return i.suspectFailures > 0 || i.thorough || i.namespace != nil && (sc.ana == nil || sc.ana.groups[i.namespace.anaGroup] == 0)
 }
 
 // invalidateANA drops the cached states of changed namespaces, since an NSID may come back in another group.
@@ -244,10 +259,11 @@ func (sc *scanner) apply(i *validation) {
 	if i.namespace == nil || vp.route != nil && vp.route.nsid != i.namespace.nsid {
 		vp.dropRoute()
 	}
-	vp.checked, vp.refusal, vp.namespace = true, i.refusal, i.namespace
+	vp.checked, vp.refusal, vp.namespace, vp.rescansDone = true, i.refusal, i.namespace, i.rescansAsked
 	if i.namespace != nil {
 		if vp.route == nil {
 			vp.route = sc.session.newRoute(i.namespace.nsid, v.blockBytes)
+			vp.route.limits = newCommandLimits(sc.limits, v.blockBytes)
 		}
 		vp.route.ana.Store(uint32(sc.stateOf(i.namespace)))
 		v.identity.update(i.namespace, sc.session)

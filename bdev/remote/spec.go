@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -181,6 +182,7 @@ type Identity struct {
 	// The rest is as last seen.
 	NSID        uint32        `json:"nsid"`
 	Blocks      uint64        `json:"blocks"`
+	Geometry    bdev.Geometry `json:"geometry,omitzero"`
 	ReadOnly    bool          `json:"read_only"`
 	WriteCache  bool          `json:"write_cache"`
 	WriteZeroes bool          `json:"write_zeroes"`

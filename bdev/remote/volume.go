@@ -45,6 +45,8 @@ type volumePath struct {
 	volume  *Volume
 	path    *path
 	removed bool
+	// rescansAsked counts calls of Rescan. rescansDone is its value when the last finished validation began.
+	rescansAsked, rescansDone uint64
 
 	// For the path's present session:
 	checked   bool
@@ -174,7 +176,7 @@ func (vp *volumePath) dropRoute() {
 func (v *Volume) publish() {
 	id := &v.identity
 	info := bdev.Info{
-		BlockBytes: id.BlockBytes, Blocks: id.Blocks, ReadOnly: id.ReadOnly,
+		BlockBytes: id.BlockBytes, Blocks: id.Blocks, Geometry: id.Geometry, ReadOnly: id.ReadOnly,
 		WriteCache: id.WriteCache && !v.spec.WriteThrough, WriteZeroes: id.WriteZeroes, Deallocate: id.Deallocate,
 	}
 	var routes []*route
@@ -211,7 +213,7 @@ func (v *Volume) report() {
 
 // update records what a session says of the volume. It leaves the identifiers and the block size alone.
 func (id *Identity) update(ns *namespace, s *session) {
-	id.NSID, id.Blocks, id.ReadOnly = ns.nsid, ns.blocks, ns.readOnly
+	id.NSID, id.Blocks, id.ReadOnly, id.Geometry = ns.nsid, ns.blocks, ns.readOnly, ns.geometry
 	id.WriteCache = id.WriteCache || s.writeCache
 	id.FenceTime = max(id.FenceTime, s.fenceTime)
 }
