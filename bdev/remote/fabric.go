@@ -164,12 +164,17 @@ func (f *Fabric) claim(spec *Spec) error {
 		return fmt.Errorf("%w: %s", ErrInUse, uuid.UUID(spec.ID))
 	}
 	f.volumes[spec.ID] = nil
-	spec.Discovery, spec.Paths = canonicalSet(spec.Discovery), canonicalSet(spec.Paths)
+	f.complete(spec)
+	return nil
+}
+
+// complete fills in spec's defaults, and gives each endpoint one spelling.
+func (f *Fabric) complete(spec *Spec) {
+	spec.Discovery, spec.Paths, spec.Disabled = canonicalSet(spec.Discovery), canonicalSet(spec.Paths), canonicalSet(spec.Disabled)
 	spec.IOTimeout = cmp.Or(spec.IOTimeout, DefaultIOTimeout)
 	if spec.Settings == nil {
 		spec.Settings = f.config.Settings
 	}
-	return nil
 }
 
 func canonicalSet(endpoints []Endpoint) (set []Endpoint) {
@@ -189,12 +194,18 @@ func (f *Fabric) acquireDiscoveryClients(spec *Spec) (discoveryClients []*discov
 }
 
 func (f *Fabric) open(spec Spec, identity Identity) *Volume {
+	v := f.newVolume(spec, identity)
+	f.volumes[spec.ID] = v
+	return v
+}
+
+// newVolume starts to connect a volume's paths. It does not claim the id, so a probe can use it too.
+func (f *Fabric) newVolume(spec Spec, identity Identity) *Volume {
 	v := &Volume{fabric: f, spec: spec, blockBytes: identity.BlockBytes, identity: identity}
 	v.identity.Discovered, v.identity.FenceTime = nil, 0
 	v.fences.changed, v.fences.lifted = spec.Fenced, f.wakePollers
 	v.predecessorFence = cmp.Or(identity.FenceTime, unknownFenceTime)
 	v.predecessorGone = time.Now().Add(v.predecessorFence)
-	f.volumes[spec.ID] = v
 	v.discoveryClients = f.acquireDiscoveryClients(&spec)
 	for _, d := range v.discoveryClients {
 		d.volumes = append(d.volumes, v)

@@ -17,6 +17,15 @@ type route struct {
 	ana             atomic.Uint32 // an ANAState
 	suspectFailures atomic.Int32  // failed commands that call for revalidation; no I/O goes here until it is done
 	cache           dirtyTracker
+
+	draining atomic.Bool    // it takes only the flushes that its own writes need
+	inFlight []commandCount // by poller
+}
+
+// commandCount belongs to one poller, and fills a cache line.
+type commandCount struct {
+	commands int64
+	_        [56]byte
 }
 
 func (r *route) state() ANAState { return ANAState(r.ana.Load()) }
@@ -75,7 +84,7 @@ func (d *dirtyTracker) endFlush(epoch uint64) {
 // choose returns the route for the next command, or nil if none takes I/O. It prefers ANA optimized ones
 // (NVMe 1.4, 8.20).
 func (c *channel) choose(routes []*route) *route {
-	policy, start := c.volume.spec.Policy, 0
+	policy, start := Policy(c.volume.policy.Load()), 0
 	if policy != Failover && len(routes) > 1 {
 		start = c.nextRoute % len(routes)
 	}
@@ -88,7 +97,7 @@ func (c *channel) choose(routes []*route) *route {
 		}
 		r := routes[at]
 		state := r.state()
-		if !state.usable() || r.suspended() {
+		if !state.usable() || r.suspended() || r.draining.Load() {
 			continue
 		}
 		if best == nil || state < bestState ||

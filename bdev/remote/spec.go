@@ -34,6 +34,7 @@ type Spec struct {
 
 	Discovery []Endpoint // discovery services, whose logs give paths
 	Paths     []Endpoint // paths that need no discovery
+	Disabled  []Endpoint // paths of either kind that are not to be connected
 
 	Policy Policy
 	// IOTimeout is how long a request may take before it fails with a status

@@ -38,6 +38,7 @@ type Counters struct {
 type PathStatus struct {
 	Endpoint
 	Discovered bool
+	Draining   bool // an Update has taken it away, and it goes once its commands have ended
 	State      PathState
 	ANA        ANAState // while the path is live
 	NSID       uint32   // likewise
@@ -118,6 +119,7 @@ func (v *Volume) Status() Status {
 	if len(status.Paths) == 0 {
 		status.State, status.Err = Offline, fmt.Errorf("%w: no path is known", ErrUnreachable)
 	}
+	status.Paths = append(status.Paths, v.drainingPaths()...)
 	return status
 }
 

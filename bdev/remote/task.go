@@ -132,6 +132,7 @@ func (t *task) useOwnData(region *accel.Region, size int) {
 
 func (t *task) send(to *route) {
 	t.route = to
+	to.inFlight[t.channel.pollGroup.index].commands++
 	t.channel.queueOf(to).Submit(&t.command)
 }
 
@@ -170,6 +171,7 @@ func (t *task) commandDone(result tcp.Result) {
 	t.checkInFlight()
 	from := t.route
 	t.route = nil
+	from.inFlight[t.channel.pollGroup.index].commands--
 	if t.child.end != 0 {
 		t.updateFence(from, result)
 	}
@@ -256,6 +258,7 @@ func (t *task) cancel(status nvme.Status) {
 	case t.route == nil:
 		c.unpark(t.request)
 	case c.queueOf(t.route).Abandon(&t.command):
+		t.route.inFlight[c.pollGroup.index].commands--
 		t.route = nil
 	case t.child.end != 0:
 		t.fenced = true

@@ -23,6 +23,7 @@ type Volume struct {
 
 	routes atomic.Pointer[[]*route] // oldest first
 	info   atomic.Pointer[bdev.Info]
+	policy atomic.Uint32 // spec.Policy, for the pollers
 	fences writeFences
 	// lostData is set once a write's memory was unmapped after its command was sent. That ends a connection which
 	// other volumes may share, so later writes go through a bounce buffer.
@@ -34,6 +35,7 @@ type Volume struct {
 	identity         Identity
 	discoveryClients []*discoveryClient
 	volumePaths      []*volumePath
+	retired          []*volumePath // those that Update took away, until they are drained
 	updated          notifier
 	unreported       bool // spec.Changed has yet to hear of a change
 	reporting        bool
@@ -90,14 +92,14 @@ func (v *Volume) detach() {
 	}
 	v.closed = true
 	v.routes.Store(new([]*route))
-	for _, vp := range v.volumePaths {
+	for _, vp := range slices.Concat(v.volumePaths, v.retired) {
 		vp.path.removeVolume(vp)
 	}
 	for _, d := range v.discoveryClients {
 		d.volumes = without(d.volumes, v)
 		d.release()
 	}
-	v.volumePaths, v.discoveryClients = nil, nil
+	v.volumePaths, v.retired, v.discoveryClients = nil, nil, nil
 	v.updated.broadcast()
 }
 
@@ -123,8 +125,11 @@ func (vp *volumePath) discovered() bool {
 
 func (vp *volumePath) usable() bool { return vp.route != nil && vp.route.state().usable() }
 
-// addPath adds the path at endpoint, unless the volume has it.
+// addPath adds the path at endpoint, unless the volume has it or it is disabled.
 func (v *Volume) addPath(endpoint Endpoint) {
+	if slices.Contains(v.spec.Disabled, endpoint) {
+		return
+	}
 	if !slices.ContainsFunc(v.volumePaths, func(vp *volumePath) bool { return vp.path.key.endpoint == endpoint }) {
 		key := connKey{v.spec.HostNQN, v.identity.SubNQN, endpoint}
 		v.volumePaths = append(v.volumePaths, v.fabric.acquirePath(key, v.spec.Settings).addVolume(v))
@@ -180,7 +185,7 @@ func (v *Volume) publish() {
 		WriteCache: id.WriteCache && !v.spec.WriteThrough, WriteZeroes: id.WriteZeroes, Deallocate: id.Deallocate,
 	}
 	var routes []*route
-	for _, vp := range v.volumePaths {
+	for _, vp := range slices.Concat(v.volumePaths, v.retired) {
 		if vp.route != nil {
 			routes = append(routes, vp.route)
 			info.CriticalWarning |= vp.route.session.health.warning
@@ -189,6 +194,7 @@ func (v *Volume) publish() {
 	}
 	slices.SortFunc(routes, func(a, b *route) int { return int(a.serial - b.serial) })
 	v.info.Store(&info)
+	v.policy.Store(uint32(v.spec.Policy))
 	v.routes.Store(&routes)
 	v.fabric.wakePollers()
 	v.updated.broadcast()
