@@ -3,6 +3,7 @@ module github.com/npid-project/npid
 go 1.26.0
 
 require (
+	filippo.io/bigmod v0.1.0
 	github.com/coreos/go-systemd/v22 v22.7.0
 	github.com/google/uuid v1.6.0
 	github.com/prometheus/client_golang v1.25.0

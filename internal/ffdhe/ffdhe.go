@@ -1,7 +1,6 @@
 // Package ffdhe is ephemeral Diffie-Hellman in the finite-field groups of RFC 7919.
 //
-// math/big does not run in constant time, so a private key must serve one
-// exchange only.
+// Arithmetic on private keys runs in constant time. math/big only computes the primes, which are public.
 package ffdhe
 
 import (
@@ -9,6 +8,8 @@ import (
 	"errors"
 	"math/big"
 	"sync"
+
+	"filippo.io/bigmod"
 )
 
 // exponentBytes exceeds the 400 bits that RFC 7919 asks for in its largest group.
@@ -17,7 +18,7 @@ const exponentBytes = 64
 // Group is one of the groups below. All have the generator 2.
 type Group struct {
 	bits  uint
-	prime func() *big.Int
+	prime func() *bigmod.Modulus
 }
 
 // The groups of RFC 7919, appendix A.
@@ -33,10 +34,12 @@ var (
 //
 //	p = 2^b - 2^(b-64) + (floor(2^(b-130) * e) + offset) * 2^64 - 1
 func newGroup(bits uint, offset int64) *Group {
-	return &Group{bits, sync.OnceValue(func() *big.Int {
+	return &Group{bits, sync.OnceValue(func() *bigmod.Modulus {
 		p := scaledE(bits - 130)
 		p.Add(p, big.NewInt(offset)).Lsh(p, 64)
-		return p.Add(p, powerOfTwo(bits)).Sub(p, powerOfTwo(bits-64)).Sub(p, powerOfTwo(0))
+		p.Add(p, powerOfTwo(bits)).Sub(p, powerOfTwo(bits-64)).Sub(p, powerOfTwo(0))
+		modulus, _ := bigmod.NewModulus(p.Bytes()) // It refuses only 0 and 1.
+		return modulus
 	})}
 }
 
@@ -60,30 +63,33 @@ func (g *Group) Size() int { return int(g.bits / 8) }
 // PrivateKey is one side of one exchange.
 type PrivateKey struct {
 	group    *Group
-	exponent *big.Int
+	exponent []byte // big-endian
 }
 
 // GenerateKey makes a random key.
 func (g *Group) GenerateKey() *PrivateKey {
-	var raw [exponentBytes]byte
-	rand.Read(raw[:])
-	raw[0] |= 0x80 // every exponent takes the same number of steps
-	return &PrivateKey{g, new(big.Int).SetBytes(raw[:])}
+	exponent := make([]byte, exponentBytes)
+	rand.Read(exponent)
+	return &PrivateKey{g, exponent}
 }
 
 // Public returns the value to send to the peer.
-func (k *PrivateKey) Public() []byte { return k.raise(big.NewInt(2)) }
+func (k *PrivateKey) Public() []byte {
+	return k.raise(bigmod.NewNat().SetUint(2).ExpandFor(k.group.prime()))
+}
 
 // Shared returns the secret shared with the owner of a public value.
 func (k *PrivateKey) Shared(public []byte) ([]byte, error) {
-	y, one := new(big.Int).SetBytes(public), big.NewInt(1)
+	p := k.group.prime()
+	y, err := bigmod.NewNat().SetBytes(public, p)
 	// The prime is safe, so 1 and p-1 make up the only small subgroup.
-	if len(public) > k.group.Size() || y.Cmp(one) <= 0 || y.Cmp(new(big.Int).Sub(k.group.prime(), one)) >= 0 {
+	if err != nil || y.IsZero()|y.IsOne()|y.IsMinusOne(p) == 1 {
 		return nil, errors.New("the Diffie-Hellman value is out of range")
 	}
 	return k.raise(y), nil
 }
 
-func (k *PrivateKey) raise(base *big.Int) []byte {
-	return new(big.Int).Exp(base, k.exponent, k.group.prime()).FillBytes(make([]byte, k.group.Size()))
+func (k *PrivateKey) raise(base *bigmod.Nat) []byte {
+	p := k.group.prime()
+	return bigmod.NewNat().Exp(base, k.exponent, p).Bytes(p)
 }

@@ -8,6 +8,19 @@ import (
 	"testing"
 )
 
+func primeOf(g *Group) *big.Int { return new(big.Int).SetBytes(g.prime().Nat().Bytes(g.prime())) }
+
+func TestExchangeAgreesWithMathBig(t *testing.T) {
+	for _, g := range []*Group{Group2048, Group3072, Group4096, Group6144, Group8192} {
+		ours, theirs := g.GenerateKey(), new(big.Int).SetBytes(g.GenerateKey().exponent)
+		shared, err := ours.Shared(new(big.Int).Exp(big.NewInt(2), theirs, primeOf(g)).Bytes())
+		want := new(big.Int).Exp(new(big.Int).SetBytes(ours.Public()), theirs, primeOf(g))
+		if err != nil || !bytes.Equal(shared, want.FillBytes(make([]byte, g.Size()))) {
+			t.Errorf("ffdhe%d: the secrets differ (error %v)", g.bits, err)
+		}
+	}
+}
+
 // The digests are of the primes that `openssl genpkey -genparam -algorithm DH` gives.
 func TestPrimes(t *testing.T) {
 	for g, want := range map[*Group]string{
@@ -17,14 +30,14 @@ func TestPrimes(t *testing.T) {
 		Group6144: "227ac9066b3ddd9e193670cda2388fa884f65ba0cf98b742d1fe77a6687c79c7",
 		Group8192: "770b14efaf6f049929c523113b3fa99a8d11dab1b18af3609590122075d19833",
 	} {
-		if got := fmt.Sprintf("%x", sha256.Sum256(g.prime().Bytes())); got != want {
+		if got := fmt.Sprintf("%x", sha256.Sum256(primeOf(g).Bytes())); got != want {
 			t.Errorf("ffdhe%d: %s", g.bits, got)
 		}
 	}
 }
 
 func TestValuesKeepLeadingZeroes(t *testing.T) {
-	key := &PrivateKey{Group2048, big.NewInt(3)}
+	key := &PrivateKey{Group2048, []byte{3}}
 	padded := func(n byte) []byte { return append(make([]byte, 255), n) }
 	shared, err := key.Shared(padded(5))
 	if err != nil || !bytes.Equal(key.Public(), padded(8)) || !bytes.Equal(shared, padded(125)) {
@@ -33,7 +46,7 @@ func TestValuesKeepLeadingZeroes(t *testing.T) {
 }
 
 func TestWeakValuesAreRefused(t *testing.T) {
-	p := Group2048.prime()
+	p := primeOf(Group2048)
 	for _, public := range [][]byte{nil, {0}, {1}, new(big.Int).Sub(p, big.NewInt(1)).Bytes(), p.Bytes(), append(make([]byte, 256), 2)} {
 		if _, err := Group2048.GenerateKey().Shared(public); err == nil {
 			t.Errorf("%x was accepted", public)
