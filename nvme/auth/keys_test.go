@@ -138,8 +138,19 @@ func TestDerivedKeys(t *testing.T) {
 		if got := hex.EncodeToString(psk.Key()); got != c.want {
 			t.Errorf("%.15s version %d %v: got %s", c.key, c.version, c.labels, got)
 		}
-		if want := fmt.Sprintf("NVMe0R0%d %s %s", psk.Hash, host, sub); c.version == 0 && psk.Identity != want {
+		if want := fmt.Sprintf("NVMe0R0%d %s %s", len(psk.Key())/16-1, host, sub); c.version == 0 && psk.Identity != want {
 			t.Errorf("identity %q, want %q", psk.Identity, want)
+		}
+	}
+}
+
+func TestOnlyLegacyLabelsUseALongKeyWithSHA256(t *testing.T) {
+	for labels, want := range map[Labels]Hash{RFC8446: SHA384, Legacy: SHA256} {
+		for _, identity := range []string{"", "NVMe1R02 a b c"} {
+			psk := must(TLS{Key: must(ParseTLSKey(tls384)), Labels: labels, Identity: identity}.PSK(host, sub))
+			if psk.Hash != want || len(psk.Key()) != 48 {
+				t.Errorf("%v, identity %q: a key of %d bytes with %v", labels, identity, len(psk.Key()), psk.Hash)
+			}
 		}
 	}
 }

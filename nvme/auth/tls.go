@@ -11,7 +11,7 @@ import (
 )
 
 // TLSKey is a configured TLS pre-shared key. Its length picks the cipher suite: 32 bytes for
-// TLS_AES_128_GCM_SHA256 and 48 for TLS_AES_256_GCM_SHA384 (NVMe/TCP 1.0, 3.6.1.2).
+// TLS_AES_128_GCM_SHA256 and 48 for TLS_AES_256_GCM_SHA384 (NVMe/TCP 1.0, 3.6.1.2). [Legacy] is the exception.
 type TLSKey struct {
 	material
 	suite     Hash
@@ -55,6 +55,9 @@ const (
 	RFC8446 Labels = iota
 	// Legacy is libnvme's encoding before 1.16: a little-endian output length,
 	// and no length before the label or the context.
+	//
+	// It also selects TLS_AES_128_GCM_SHA256 for a key of either length. Targets with that libnvme run tlshd on
+	// GnuTLS, which before 3.8.11 checks every pre-shared key's binder with SHA-256.
 	Legacy
 )
 
@@ -139,7 +142,7 @@ func (t TLS) PSK(hostNQN, subNQN string) (*PSK, error) {
 	}
 	suite := t.Key.suite
 	if t.Identity != "" {
-		return &PSK{t.Key.material, t.Identity, suite}, nil
+		return &PSK{t.Key.material, t.Identity, t.handshakeHash()}, nil
 	}
 	retained, err := t.retained(hostNQN)
 	if err != nil {
@@ -156,7 +159,14 @@ func (t TLS) PSK(hostNQN, subNQN string) (*PSK, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &PSK{newMaterial(key), identity, suite}, nil
+	return &PSK{newMaterial(key), identity, t.handshakeHash()}, nil
+}
+
+func (t TLS) handshakeHash() Hash {
+	if t.Labels == Legacy {
+		return SHA256
+	}
+	return t.Key.suite
 }
 
 // retained binds the configured key to one host, unless the key asks for no transform (NVMe/TCP 1.0, 3.6.1.3).
