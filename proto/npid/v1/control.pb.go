@@ -802,6 +802,375 @@ func (x *UnlockVolumeResponse) GetVolume() *Volume {
 	return nil
 }
 
+// What is absent stays as it is.
+type UpdateVolumeRequest struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	VolumeId string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	// Replaces the direct paths. An empty list removes them.
+	Paths *AddressList `protobuf:"bytes,2,opt,name=paths,proto3" json:"paths,omitempty"`
+	// Replaces the discovery endpoints. An empty list removes them.
+	Discovery *AddressList    `protobuf:"bytes,3,opt,name=discovery,proto3" json:"discovery,omitempty"`
+	Multipath MultipathPolicy `protobuf:"varint,4,opt,name=multipath,proto3,enum=npid.v1.MultipathPolicy" json:"multipath,omitempty"`
+	// Paths, direct or discovered, to drain and leave unconnected.
+	DisablePaths []string `protobuf:"bytes,5,rep,name=disable_paths,json=disablePaths,proto3" json:"disable_paths,omitempty"`
+	// Disabled paths to use again.
+	EnablePaths []string `protobuf:"bytes,6,rep,name=enable_paths,json=enablePaths,proto3" json:"enable_paths,omitempty"`
+	// A secret that is empty stays as it is.
+	Authentication *Authentication `protobuf:"bytes,7,opt,name=authentication,proto3" json:"authentication,omitempty"`
+	Tls            *TlsChange      `protobuf:"bytes,8,opt,name=tls,proto3" json:"tls,omitempty"`
+	// Forgets the volume's own DH-HMAC-CHAP secrets, before authentication is applied.
+	ClearAuthentication bool `protobuf:"varint,9,opt,name=clear_authentication,json=clearAuthentication,proto3" json:"clear_authentication,omitempty"`
+	// Forgets the volume's own TLS key and settings, before tls is applied.
+	ClearTls      bool `protobuf:"varint,10,opt,name=clear_tls,json=clearTls,proto3" json:"clear_tls,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateVolumeRequest) Reset() {
+	*x = UpdateVolumeRequest{}
+	mi := &file_npid_v1_control_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateVolumeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateVolumeRequest) ProtoMessage() {}
+
+func (x *UpdateVolumeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateVolumeRequest.ProtoReflect.Descriptor instead.
+func (*UpdateVolumeRequest) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *UpdateVolumeRequest) GetVolumeId() string {
+	if x != nil {
+		return x.VolumeId
+	}
+	return ""
+}
+
+func (x *UpdateVolumeRequest) GetPaths() *AddressList {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
+func (x *UpdateVolumeRequest) GetDiscovery() *AddressList {
+	if x != nil {
+		return x.Discovery
+	}
+	return nil
+}
+
+func (x *UpdateVolumeRequest) GetMultipath() MultipathPolicy {
+	if x != nil {
+		return x.Multipath
+	}
+	return MultipathPolicy_MULTIPATH_POLICY_UNSPECIFIED
+}
+
+func (x *UpdateVolumeRequest) GetDisablePaths() []string {
+	if x != nil {
+		return x.DisablePaths
+	}
+	return nil
+}
+
+func (x *UpdateVolumeRequest) GetEnablePaths() []string {
+	if x != nil {
+		return x.EnablePaths
+	}
+	return nil
+}
+
+func (x *UpdateVolumeRequest) GetAuthentication() *Authentication {
+	if x != nil {
+		return x.Authentication
+	}
+	return nil
+}
+
+func (x *UpdateVolumeRequest) GetTls() *TlsChange {
+	if x != nil {
+		return x.Tls
+	}
+	return nil
+}
+
+func (x *UpdateVolumeRequest) GetClearAuthentication() bool {
+	if x != nil {
+		return x.ClearAuthentication
+	}
+	return false
+}
+
+func (x *UpdateVolumeRequest) GetClearTls() bool {
+	if x != nil {
+		return x.ClearTls
+	}
+	return false
+}
+
+type AddressList struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Addresses     []string               `protobuf:"bytes,1,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AddressList) Reset() {
+	*x = AddressList{}
+	mi := &file_npid_v1_control_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AddressList) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AddressList) ProtoMessage() {}
+
+func (x *AddressList) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AddressList.ProtoReflect.Descriptor instead.
+func (*AddressList) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *AddressList) GetAddresses() []string {
+	if x != nil {
+		return x.Addresses
+	}
+	return nil
+}
+
+// The fields of Tls. What is absent stays as it is.
+type TlsChange struct {
+	state           protoimpl.MessageState `protogen:"open.v1"`
+	Key             string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	IdentityVersion *uint32                `protobuf:"varint,2,opt,name=identity_version,json=identityVersion,proto3,oneof" json:"identity_version,omitempty"`
+	LegacyLabels    *bool                  `protobuf:"varint,3,opt,name=legacy_labels,json=legacyLabels,proto3,oneof" json:"legacy_labels,omitempty"`
+	Identity        *string                `protobuf:"bytes,4,opt,name=identity,proto3,oneof" json:"identity,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *TlsChange) Reset() {
+	*x = TlsChange{}
+	mi := &file_npid_v1_control_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TlsChange) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TlsChange) ProtoMessage() {}
+
+func (x *TlsChange) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TlsChange.ProtoReflect.Descriptor instead.
+func (*TlsChange) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *TlsChange) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *TlsChange) GetIdentityVersion() uint32 {
+	if x != nil && x.IdentityVersion != nil {
+		return *x.IdentityVersion
+	}
+	return 0
+}
+
+func (x *TlsChange) GetLegacyLabels() bool {
+	if x != nil && x.LegacyLabels != nil {
+		return *x.LegacyLabels
+	}
+	return false
+}
+
+func (x *TlsChange) GetIdentity() string {
+	if x != nil && x.Identity != nil {
+		return *x.Identity
+	}
+	return ""
+}
+
+type UpdateVolumeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Volume        *Volume                `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateVolumeResponse) Reset() {
+	*x = UpdateVolumeResponse{}
+	mi := &file_npid_v1_control_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateVolumeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateVolumeResponse) ProtoMessage() {}
+
+func (x *UpdateVolumeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateVolumeResponse.ProtoReflect.Descriptor instead.
+func (*UpdateVolumeResponse) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *UpdateVolumeResponse) GetVolume() *Volume {
+	if x != nil {
+		return x.Volume
+	}
+	return nil
+}
+
+type RescanVolumeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	VolumeId      string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RescanVolumeRequest) Reset() {
+	*x = RescanVolumeRequest{}
+	mi := &file_npid_v1_control_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RescanVolumeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RescanVolumeRequest) ProtoMessage() {}
+
+func (x *RescanVolumeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RescanVolumeRequest.ProtoReflect.Descriptor instead.
+func (*RescanVolumeRequest) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *RescanVolumeRequest) GetVolumeId() string {
+	if x != nil {
+		return x.VolumeId
+	}
+	return ""
+}
+
+type RescanVolumeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Volume        *Volume                `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RescanVolumeResponse) Reset() {
+	*x = RescanVolumeResponse{}
+	mi := &file_npid_v1_control_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RescanVolumeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RescanVolumeResponse) ProtoMessage() {}
+
+func (x *RescanVolumeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RescanVolumeResponse.ProtoReflect.Descriptor instead.
+func (*RescanVolumeResponse) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *RescanVolumeResponse) GetVolume() *Volume {
+	if x != nil {
+		return x.Volume
+	}
+	return nil
+}
+
 type GetVolumeRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	VolumeId      string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
@@ -811,7 +1180,7 @@ type GetVolumeRequest struct {
 
 func (x *GetVolumeRequest) Reset() {
 	*x = GetVolumeRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[16]
+	mi := &file_npid_v1_control_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -823,7 +1192,7 @@ func (x *GetVolumeRequest) String() string {
 func (*GetVolumeRequest) ProtoMessage() {}
 
 func (x *GetVolumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[16]
+	mi := &file_npid_v1_control_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -836,7 +1205,7 @@ func (x *GetVolumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetVolumeRequest.ProtoReflect.Descriptor instead.
 func (*GetVolumeRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{16}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *GetVolumeRequest) GetVolumeId() string {
@@ -855,7 +1224,7 @@ type GetVolumeResponse struct {
 
 func (x *GetVolumeResponse) Reset() {
 	*x = GetVolumeResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[17]
+	mi := &file_npid_v1_control_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -867,7 +1236,7 @@ func (x *GetVolumeResponse) String() string {
 func (*GetVolumeResponse) ProtoMessage() {}
 
 func (x *GetVolumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[17]
+	mi := &file_npid_v1_control_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -880,7 +1249,7 @@ func (x *GetVolumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetVolumeResponse.ProtoReflect.Descriptor instead.
 func (*GetVolumeResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{17}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *GetVolumeResponse) GetVolume() *Volume {
@@ -900,7 +1269,7 @@ type ListVolumesRequest struct {
 
 func (x *ListVolumesRequest) Reset() {
 	*x = ListVolumesRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[18]
+	mi := &file_npid_v1_control_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -912,7 +1281,7 @@ func (x *ListVolumesRequest) String() string {
 func (*ListVolumesRequest) ProtoMessage() {}
 
 func (x *ListVolumesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[18]
+	mi := &file_npid_v1_control_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -925,7 +1294,7 @@ func (x *ListVolumesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListVolumesRequest.ProtoReflect.Descriptor instead.
 func (*ListVolumesRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{18}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ListVolumesRequest) GetDevice() string {
@@ -944,7 +1313,7 @@ type ListVolumesResponse struct {
 
 func (x *ListVolumesResponse) Reset() {
 	*x = ListVolumesResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[19]
+	mi := &file_npid_v1_control_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -956,7 +1325,7 @@ func (x *ListVolumesResponse) String() string {
 func (*ListVolumesResponse) ProtoMessage() {}
 
 func (x *ListVolumesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[19]
+	mi := &file_npid_v1_control_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -969,7 +1338,7 @@ func (x *ListVolumesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListVolumesResponse.ProtoReflect.Descriptor instead.
 func (*ListVolumesResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{19}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ListVolumesResponse) GetVolumes() []*Volume {
@@ -992,7 +1361,7 @@ type SetLimitsRequest struct {
 
 func (x *SetLimitsRequest) Reset() {
 	*x = SetLimitsRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[20]
+	mi := &file_npid_v1_control_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1004,7 +1373,7 @@ func (x *SetLimitsRequest) String() string {
 func (*SetLimitsRequest) ProtoMessage() {}
 
 func (x *SetLimitsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[20]
+	mi := &file_npid_v1_control_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1017,7 +1386,7 @@ func (x *SetLimitsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetLimitsRequest.ProtoReflect.Descriptor instead.
 func (*SetLimitsRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{20}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *SetLimitsRequest) GetDevice() string {
@@ -1051,7 +1420,7 @@ type SetLimitsResponse struct {
 
 func (x *SetLimitsResponse) Reset() {
 	*x = SetLimitsResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[21]
+	mi := &file_npid_v1_control_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1063,7 +1432,7 @@ func (x *SetLimitsResponse) String() string {
 func (*SetLimitsResponse) ProtoMessage() {}
 
 func (x *SetLimitsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[21]
+	mi := &file_npid_v1_control_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1076,7 +1445,7 @@ func (x *SetLimitsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetLimitsResponse.ProtoReflect.Descriptor instead.
 func (*SetLimitsResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{21}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *SetLimitsResponse) GetLimits() *Limits {
@@ -1098,7 +1467,7 @@ type GetStatsRequest struct {
 
 func (x *GetStatsRequest) Reset() {
 	*x = GetStatsRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[22]
+	mi := &file_npid_v1_control_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1110,7 +1479,7 @@ func (x *GetStatsRequest) String() string {
 func (*GetStatsRequest) ProtoMessage() {}
 
 func (x *GetStatsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[22]
+	mi := &file_npid_v1_control_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1123,7 +1492,7 @@ func (x *GetStatsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatsRequest.ProtoReflect.Descriptor instead.
 func (*GetStatsRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{22}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *GetStatsRequest) GetDevice() string {
@@ -1154,7 +1523,7 @@ type GetStatsResponse struct {
 
 func (x *GetStatsResponse) Reset() {
 	*x = GetStatsResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[23]
+	mi := &file_npid_v1_control_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1166,7 +1535,7 @@ func (x *GetStatsResponse) String() string {
 func (*GetStatsResponse) ProtoMessage() {}
 
 func (x *GetStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[23]
+	mi := &file_npid_v1_control_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1179,7 +1548,7 @@ func (x *GetStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatsResponse.ProtoReflect.Descriptor instead.
 func (*GetStatsResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{23}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *GetStatsResponse) GetUptime() *durationpb.Duration {
@@ -1218,7 +1587,7 @@ type WatchRequest struct {
 
 func (x *WatchRequest) Reset() {
 	*x = WatchRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[24]
+	mi := &file_npid_v1_control_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1230,7 +1599,7 @@ func (x *WatchRequest) String() string {
 func (*WatchRequest) ProtoMessage() {}
 
 func (x *WatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[24]
+	mi := &file_npid_v1_control_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1243,7 +1612,7 @@ func (x *WatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
 func (*WatchRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{24}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{30}
 }
 
 type WatchResponse struct {
@@ -1262,7 +1631,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[25]
+	mi := &file_npid_v1_control_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1274,7 +1643,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[25]
+	mi := &file_npid_v1_control_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1287,7 +1656,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{25}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *WatchResponse) GetEvent() isWatchResponse_Event {
@@ -1393,7 +1762,7 @@ type Accel struct {
 
 func (x *Accel) Reset() {
 	*x = Accel{}
-	mi := &file_npid_v1_control_proto_msgTypes[26]
+	mi := &file_npid_v1_control_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1405,7 +1774,7 @@ func (x *Accel) String() string {
 func (*Accel) ProtoMessage() {}
 
 func (x *Accel) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[26]
+	mi := &file_npid_v1_control_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1418,7 +1787,7 @@ func (x *Accel) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Accel.ProtoReflect.Descriptor instead.
 func (*Accel) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{26}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Accel) GetDriver() string {
@@ -1450,7 +1819,7 @@ type GetAccelRequest struct {
 
 func (x *GetAccelRequest) Reset() {
 	*x = GetAccelRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[27]
+	mi := &file_npid_v1_control_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1462,7 +1831,7 @@ func (x *GetAccelRequest) String() string {
 func (*GetAccelRequest) ProtoMessage() {}
 
 func (x *GetAccelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[27]
+	mi := &file_npid_v1_control_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1475,7 +1844,7 @@ func (x *GetAccelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetAccelRequest.ProtoReflect.Descriptor instead.
 func (*GetAccelRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{27}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{33}
 }
 
 type GetAccelResponse struct {
@@ -1487,7 +1856,7 @@ type GetAccelResponse struct {
 
 func (x *GetAccelResponse) Reset() {
 	*x = GetAccelResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[28]
+	mi := &file_npid_v1_control_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1499,7 +1868,7 @@ func (x *GetAccelResponse) String() string {
 func (*GetAccelResponse) ProtoMessage() {}
 
 func (x *GetAccelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[28]
+	mi := &file_npid_v1_control_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1512,7 +1881,7 @@ func (x *GetAccelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetAccelResponse.ProtoReflect.Descriptor instead.
 func (*GetAccelResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{28}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *GetAccelResponse) GetAccel() *Accel {
@@ -1533,7 +1902,7 @@ type SetAccelRequest struct {
 
 func (x *SetAccelRequest) Reset() {
 	*x = SetAccelRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[29]
+	mi := &file_npid_v1_control_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1545,7 +1914,7 @@ func (x *SetAccelRequest) String() string {
 func (*SetAccelRequest) ProtoMessage() {}
 
 func (x *SetAccelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[29]
+	mi := &file_npid_v1_control_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1558,7 +1927,7 @@ func (x *SetAccelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetAccelRequest.ProtoReflect.Descriptor instead.
 func (*SetAccelRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{29}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *SetAccelRequest) GetDriver() string {
@@ -1584,7 +1953,7 @@ type SetAccelResponse struct {
 
 func (x *SetAccelResponse) Reset() {
 	*x = SetAccelResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[30]
+	mi := &file_npid_v1_control_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1596,7 +1965,7 @@ func (x *SetAccelResponse) String() string {
 func (*SetAccelResponse) ProtoMessage() {}
 
 func (x *SetAccelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[30]
+	mi := &file_npid_v1_control_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1609,7 +1978,7 @@ func (x *SetAccelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetAccelResponse.ProtoReflect.Descriptor instead.
 func (*SetAccelResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{30}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *SetAccelResponse) GetAccel() *Accel {
@@ -1628,7 +1997,7 @@ type WatchResponse_Synced struct {
 
 func (x *WatchResponse_Synced) Reset() {
 	*x = WatchResponse_Synced{}
-	mi := &file_npid_v1_control_proto_msgTypes[31]
+	mi := &file_npid_v1_control_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1640,7 +2009,7 @@ func (x *WatchResponse_Synced) String() string {
 func (*WatchResponse_Synced) ProtoMessage() {}
 
 func (x *WatchResponse_Synced) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[31]
+	mi := &file_npid_v1_control_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1653,7 +2022,7 @@ func (x *WatchResponse_Synced) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse_Synced.ProtoReflect.Descriptor instead.
 func (*WatchResponse_Synced) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{25, 0}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{31, 0}
 }
 
 var File_npid_v1_control_proto protoreflect.FileDescriptor
@@ -1704,6 +2073,34 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\x12\x1e\n" +
 	"\x03key\x18\x02 \x01(\v2\f.npid.v1.KeyR\x03key\"?\n" +
 	"\x14UnlockVolumeResponse\x12'\n" +
+	"\x06volume\x18\x01 \x01(\v2\x0f.npid.v1.VolumeR\x06volume\"\xc9\x03\n" +
+	"\x13UpdateVolumeRequest\x12\x1b\n" +
+	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\x12*\n" +
+	"\x05paths\x18\x02 \x01(\v2\x14.npid.v1.AddressListR\x05paths\x122\n" +
+	"\tdiscovery\x18\x03 \x01(\v2\x14.npid.v1.AddressListR\tdiscovery\x126\n" +
+	"\tmultipath\x18\x04 \x01(\x0e2\x18.npid.v1.MultipathPolicyR\tmultipath\x12#\n" +
+	"\rdisable_paths\x18\x05 \x03(\tR\fdisablePaths\x12!\n" +
+	"\fenable_paths\x18\x06 \x03(\tR\venablePaths\x12?\n" +
+	"\x0eauthentication\x18\a \x01(\v2\x17.npid.v1.AuthenticationR\x0eauthentication\x12$\n" +
+	"\x03tls\x18\b \x01(\v2\x12.npid.v1.TlsChangeR\x03tls\x121\n" +
+	"\x14clear_authentication\x18\t \x01(\bR\x13clearAuthentication\x12\x1b\n" +
+	"\tclear_tls\x18\n" +
+	" \x01(\bR\bclearTls\"+\n" +
+	"\vAddressList\x12\x1c\n" +
+	"\taddresses\x18\x01 \x03(\tR\taddresses\"\xd1\x01\n" +
+	"\tTlsChange\x12\x15\n" +
+	"\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01R\x03key\x12.\n" +
+	"\x10identity_version\x18\x02 \x01(\rH\x00R\x0fidentityVersion\x88\x01\x01\x12(\n" +
+	"\rlegacy_labels\x18\x03 \x01(\bH\x01R\flegacyLabels\x88\x01\x01\x12\x1f\n" +
+	"\bidentity\x18\x04 \x01(\tH\x02R\bidentity\x88\x01\x01B\x13\n" +
+	"\x11_identity_versionB\x10\n" +
+	"\x0e_legacy_labelsB\v\n" +
+	"\t_identity\"?\n" +
+	"\x14UpdateVolumeResponse\x12'\n" +
+	"\x06volume\x18\x01 \x01(\v2\x0f.npid.v1.VolumeR\x06volume\"2\n" +
+	"\x13RescanVolumeRequest\x12\x1b\n" +
+	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\"?\n" +
+	"\x14RescanVolumeResponse\x12'\n" +
 	"\x06volume\x18\x01 \x01(\v2\x0f.npid.v1.VolumeR\x06volume\"/\n" +
 	"\x10GetVolumeRequest\x12\x1b\n" +
 	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\"<\n" +
@@ -1749,7 +2146,7 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\a_driverB\x12\n" +
 	"\x10_threshold_bytes\"8\n" +
 	"\x10SetAccelResponse\x12$\n" +
-	"\x05accel\x18\x01 \x01(\v2\x0e.npid.v1.AccelR\x05accel2\xb2\b\n" +
+	"\x05accel\x18\x01 \x01(\v2\x0e.npid.v1.AccelR\x05accel2\xcc\t\n" +
 	"\x0eControlService\x12B\n" +
 	"\tGetStatus\x12\x19.npid.v1.GetStatusRequest\x1a\x1a.npid.v1.GetStatusResponse\x12K\n" +
 	"\fCreateDevice\x12\x1c.npid.v1.CreateDeviceRequest\x1a\x1d.npid.v1.CreateDeviceResponse\x12K\n" +
@@ -1758,7 +2155,9 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\vListDevices\x12\x1b.npid.v1.ListDevicesRequest\x1a\x1c.npid.v1.ListDevicesResponse\x12K\n" +
 	"\fAttachVolume\x12\x1c.npid.v1.AttachVolumeRequest\x1a\x1d.npid.v1.AttachVolumeResponse\x12K\n" +
 	"\fDetachVolume\x12\x1c.npid.v1.DetachVolumeRequest\x1a\x1d.npid.v1.DetachVolumeResponse\x12K\n" +
-	"\fUnlockVolume\x12\x1c.npid.v1.UnlockVolumeRequest\x1a\x1d.npid.v1.UnlockVolumeResponse\x12B\n" +
+	"\fUnlockVolume\x12\x1c.npid.v1.UnlockVolumeRequest\x1a\x1d.npid.v1.UnlockVolumeResponse\x12K\n" +
+	"\fUpdateVolume\x12\x1c.npid.v1.UpdateVolumeRequest\x1a\x1d.npid.v1.UpdateVolumeResponse\x12K\n" +
+	"\fRescanVolume\x12\x1c.npid.v1.RescanVolumeRequest\x1a\x1d.npid.v1.RescanVolumeResponse\x12B\n" +
 	"\tGetVolume\x12\x19.npid.v1.GetVolumeRequest\x1a\x1a.npid.v1.GetVolumeResponse\x12H\n" +
 	"\vListVolumes\x12\x1b.npid.v1.ListVolumesRequest\x1a\x1c.npid.v1.ListVolumesResponse\x12B\n" +
 	"\tSetLimits\x12\x19.npid.v1.SetLimitsRequest\x1a\x1a.npid.v1.SetLimitsResponse\x12?\n" +
@@ -1779,7 +2178,7 @@ func file_npid_v1_control_proto_rawDescGZIP() []byte {
 	return file_npid_v1_control_proto_rawDescData
 }
 
-var file_npid_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
+var file_npid_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
 var file_npid_v1_control_proto_goTypes = []any{
 	(*GetStatusRequest)(nil),     // 0: npid.v1.GetStatusRequest
 	(*GetStatusResponse)(nil),    // 1: npid.v1.GetStatusResponse
@@ -1797,92 +2196,111 @@ var file_npid_v1_control_proto_goTypes = []any{
 	(*DetachVolumeResponse)(nil), // 13: npid.v1.DetachVolumeResponse
 	(*UnlockVolumeRequest)(nil),  // 14: npid.v1.UnlockVolumeRequest
 	(*UnlockVolumeResponse)(nil), // 15: npid.v1.UnlockVolumeResponse
-	(*GetVolumeRequest)(nil),     // 16: npid.v1.GetVolumeRequest
-	(*GetVolumeResponse)(nil),    // 17: npid.v1.GetVolumeResponse
-	(*ListVolumesRequest)(nil),   // 18: npid.v1.ListVolumesRequest
-	(*ListVolumesResponse)(nil),  // 19: npid.v1.ListVolumesResponse
-	(*SetLimitsRequest)(nil),     // 20: npid.v1.SetLimitsRequest
-	(*SetLimitsResponse)(nil),    // 21: npid.v1.SetLimitsResponse
-	(*GetStatsRequest)(nil),      // 22: npid.v1.GetStatsRequest
-	(*GetStatsResponse)(nil),     // 23: npid.v1.GetStatsResponse
-	(*WatchRequest)(nil),         // 24: npid.v1.WatchRequest
-	(*WatchResponse)(nil),        // 25: npid.v1.WatchResponse
-	(*Accel)(nil),                // 26: npid.v1.Accel
-	(*GetAccelRequest)(nil),      // 27: npid.v1.GetAccelRequest
-	(*GetAccelResponse)(nil),     // 28: npid.v1.GetAccelResponse
-	(*SetAccelRequest)(nil),      // 29: npid.v1.SetAccelRequest
-	(*SetAccelResponse)(nil),     // 30: npid.v1.SetAccelResponse
-	(*WatchResponse_Synced)(nil), // 31: npid.v1.WatchResponse.Synced
-	(*durationpb.Duration)(nil),  // 32: google.protobuf.Duration
-	(*DeviceSpec)(nil),           // 33: npid.v1.DeviceSpec
-	(*VolumeSpec)(nil),           // 34: npid.v1.VolumeSpec
-	(*Device)(nil),               // 35: npid.v1.Device
-	(*Volume)(nil),               // 36: npid.v1.Volume
-	(*Key)(nil),                  // 37: npid.v1.Key
-	(*Limits)(nil),               // 38: npid.v1.Limits
-	(*VolumeStats)(nil),          // 39: npid.v1.VolumeStats
-	(*PollerStats)(nil),          // 40: npid.v1.PollerStats
+	(*UpdateVolumeRequest)(nil),  // 16: npid.v1.UpdateVolumeRequest
+	(*AddressList)(nil),          // 17: npid.v1.AddressList
+	(*TlsChange)(nil),            // 18: npid.v1.TlsChange
+	(*UpdateVolumeResponse)(nil), // 19: npid.v1.UpdateVolumeResponse
+	(*RescanVolumeRequest)(nil),  // 20: npid.v1.RescanVolumeRequest
+	(*RescanVolumeResponse)(nil), // 21: npid.v1.RescanVolumeResponse
+	(*GetVolumeRequest)(nil),     // 22: npid.v1.GetVolumeRequest
+	(*GetVolumeResponse)(nil),    // 23: npid.v1.GetVolumeResponse
+	(*ListVolumesRequest)(nil),   // 24: npid.v1.ListVolumesRequest
+	(*ListVolumesResponse)(nil),  // 25: npid.v1.ListVolumesResponse
+	(*SetLimitsRequest)(nil),     // 26: npid.v1.SetLimitsRequest
+	(*SetLimitsResponse)(nil),    // 27: npid.v1.SetLimitsResponse
+	(*GetStatsRequest)(nil),      // 28: npid.v1.GetStatsRequest
+	(*GetStatsResponse)(nil),     // 29: npid.v1.GetStatsResponse
+	(*WatchRequest)(nil),         // 30: npid.v1.WatchRequest
+	(*WatchResponse)(nil),        // 31: npid.v1.WatchResponse
+	(*Accel)(nil),                // 32: npid.v1.Accel
+	(*GetAccelRequest)(nil),      // 33: npid.v1.GetAccelRequest
+	(*GetAccelResponse)(nil),     // 34: npid.v1.GetAccelResponse
+	(*SetAccelRequest)(nil),      // 35: npid.v1.SetAccelRequest
+	(*SetAccelResponse)(nil),     // 36: npid.v1.SetAccelResponse
+	(*WatchResponse_Synced)(nil), // 37: npid.v1.WatchResponse.Synced
+	(*durationpb.Duration)(nil),  // 38: google.protobuf.Duration
+	(*DeviceSpec)(nil),           // 39: npid.v1.DeviceSpec
+	(*VolumeSpec)(nil),           // 40: npid.v1.VolumeSpec
+	(*Device)(nil),               // 41: npid.v1.Device
+	(*Volume)(nil),               // 42: npid.v1.Volume
+	(*Key)(nil),                  // 43: npid.v1.Key
+	(MultipathPolicy)(0),         // 44: npid.v1.MultipathPolicy
+	(*Authentication)(nil),       // 45: npid.v1.Authentication
+	(*Limits)(nil),               // 46: npid.v1.Limits
+	(*VolumeStats)(nil),          // 47: npid.v1.VolumeStats
+	(*PollerStats)(nil),          // 48: npid.v1.PollerStats
 }
 var file_npid_v1_control_proto_depIdxs = []int32{
-	32, // 0: npid.v1.GetStatusResponse.uptime:type_name -> google.protobuf.Duration
-	26, // 1: npid.v1.GetStatusResponse.accel:type_name -> npid.v1.Accel
-	33, // 2: npid.v1.CreateDeviceRequest.spec:type_name -> npid.v1.DeviceSpec
-	34, // 3: npid.v1.CreateDeviceRequest.volume:type_name -> npid.v1.VolumeSpec
-	35, // 4: npid.v1.CreateDeviceResponse.device:type_name -> npid.v1.Device
-	35, // 5: npid.v1.GetDeviceResponse.device:type_name -> npid.v1.Device
-	35, // 6: npid.v1.ListDevicesResponse.devices:type_name -> npid.v1.Device
-	34, // 7: npid.v1.AttachVolumeRequest.volume:type_name -> npid.v1.VolumeSpec
-	36, // 8: npid.v1.AttachVolumeResponse.volume:type_name -> npid.v1.Volume
-	37, // 9: npid.v1.UnlockVolumeRequest.key:type_name -> npid.v1.Key
-	36, // 10: npid.v1.UnlockVolumeResponse.volume:type_name -> npid.v1.Volume
-	36, // 11: npid.v1.GetVolumeResponse.volume:type_name -> npid.v1.Volume
-	36, // 12: npid.v1.ListVolumesResponse.volumes:type_name -> npid.v1.Volume
-	38, // 13: npid.v1.SetLimitsRequest.limits:type_name -> npid.v1.Limits
-	38, // 14: npid.v1.SetLimitsResponse.limits:type_name -> npid.v1.Limits
-	32, // 15: npid.v1.GetStatsResponse.uptime:type_name -> google.protobuf.Duration
-	39, // 16: npid.v1.GetStatsResponse.volumes:type_name -> npid.v1.VolumeStats
-	40, // 17: npid.v1.GetStatsResponse.pollers:type_name -> npid.v1.PollerStats
-	32, // 18: npid.v1.GetStatsResponse.latency_bounds:type_name -> google.protobuf.Duration
-	35, // 19: npid.v1.WatchResponse.device:type_name -> npid.v1.Device
-	36, // 20: npid.v1.WatchResponse.volume:type_name -> npid.v1.Volume
-	31, // 21: npid.v1.WatchResponse.synced:type_name -> npid.v1.WatchResponse.Synced
-	26, // 22: npid.v1.GetAccelResponse.accel:type_name -> npid.v1.Accel
-	26, // 23: npid.v1.SetAccelResponse.accel:type_name -> npid.v1.Accel
-	0,  // 24: npid.v1.ControlService.GetStatus:input_type -> npid.v1.GetStatusRequest
-	2,  // 25: npid.v1.ControlService.CreateDevice:input_type -> npid.v1.CreateDeviceRequest
-	4,  // 26: npid.v1.ControlService.DeleteDevice:input_type -> npid.v1.DeleteDeviceRequest
-	6,  // 27: npid.v1.ControlService.GetDevice:input_type -> npid.v1.GetDeviceRequest
-	8,  // 28: npid.v1.ControlService.ListDevices:input_type -> npid.v1.ListDevicesRequest
-	10, // 29: npid.v1.ControlService.AttachVolume:input_type -> npid.v1.AttachVolumeRequest
-	12, // 30: npid.v1.ControlService.DetachVolume:input_type -> npid.v1.DetachVolumeRequest
-	14, // 31: npid.v1.ControlService.UnlockVolume:input_type -> npid.v1.UnlockVolumeRequest
-	16, // 32: npid.v1.ControlService.GetVolume:input_type -> npid.v1.GetVolumeRequest
-	18, // 33: npid.v1.ControlService.ListVolumes:input_type -> npid.v1.ListVolumesRequest
-	20, // 34: npid.v1.ControlService.SetLimits:input_type -> npid.v1.SetLimitsRequest
-	22, // 35: npid.v1.ControlService.GetStats:input_type -> npid.v1.GetStatsRequest
-	24, // 36: npid.v1.ControlService.Watch:input_type -> npid.v1.WatchRequest
-	27, // 37: npid.v1.ControlService.GetAccel:input_type -> npid.v1.GetAccelRequest
-	29, // 38: npid.v1.ControlService.SetAccel:input_type -> npid.v1.SetAccelRequest
-	1,  // 39: npid.v1.ControlService.GetStatus:output_type -> npid.v1.GetStatusResponse
-	3,  // 40: npid.v1.ControlService.CreateDevice:output_type -> npid.v1.CreateDeviceResponse
-	5,  // 41: npid.v1.ControlService.DeleteDevice:output_type -> npid.v1.DeleteDeviceResponse
-	7,  // 42: npid.v1.ControlService.GetDevice:output_type -> npid.v1.GetDeviceResponse
-	9,  // 43: npid.v1.ControlService.ListDevices:output_type -> npid.v1.ListDevicesResponse
-	11, // 44: npid.v1.ControlService.AttachVolume:output_type -> npid.v1.AttachVolumeResponse
-	13, // 45: npid.v1.ControlService.DetachVolume:output_type -> npid.v1.DetachVolumeResponse
-	15, // 46: npid.v1.ControlService.UnlockVolume:output_type -> npid.v1.UnlockVolumeResponse
-	17, // 47: npid.v1.ControlService.GetVolume:output_type -> npid.v1.GetVolumeResponse
-	19, // 48: npid.v1.ControlService.ListVolumes:output_type -> npid.v1.ListVolumesResponse
-	21, // 49: npid.v1.ControlService.SetLimits:output_type -> npid.v1.SetLimitsResponse
-	23, // 50: npid.v1.ControlService.GetStats:output_type -> npid.v1.GetStatsResponse
-	25, // 51: npid.v1.ControlService.Watch:output_type -> npid.v1.WatchResponse
-	28, // 52: npid.v1.ControlService.GetAccel:output_type -> npid.v1.GetAccelResponse
-	30, // 53: npid.v1.ControlService.SetAccel:output_type -> npid.v1.SetAccelResponse
-	39, // [39:54] is the sub-list for method output_type
-	24, // [24:39] is the sub-list for method input_type
-	24, // [24:24] is the sub-list for extension type_name
-	24, // [24:24] is the sub-list for extension extendee
-	0,  // [0:24] is the sub-list for field type_name
+	38, // 0: npid.v1.GetStatusResponse.uptime:type_name -> google.protobuf.Duration
+	32, // 1: npid.v1.GetStatusResponse.accel:type_name -> npid.v1.Accel
+	39, // 2: npid.v1.CreateDeviceRequest.spec:type_name -> npid.v1.DeviceSpec
+	40, // 3: npid.v1.CreateDeviceRequest.volume:type_name -> npid.v1.VolumeSpec
+	41, // 4: npid.v1.CreateDeviceResponse.device:type_name -> npid.v1.Device
+	41, // 5: npid.v1.GetDeviceResponse.device:type_name -> npid.v1.Device
+	41, // 6: npid.v1.ListDevicesResponse.devices:type_name -> npid.v1.Device
+	40, // 7: npid.v1.AttachVolumeRequest.volume:type_name -> npid.v1.VolumeSpec
+	42, // 8: npid.v1.AttachVolumeResponse.volume:type_name -> npid.v1.Volume
+	43, // 9: npid.v1.UnlockVolumeRequest.key:type_name -> npid.v1.Key
+	42, // 10: npid.v1.UnlockVolumeResponse.volume:type_name -> npid.v1.Volume
+	17, // 11: npid.v1.UpdateVolumeRequest.paths:type_name -> npid.v1.AddressList
+	17, // 12: npid.v1.UpdateVolumeRequest.discovery:type_name -> npid.v1.AddressList
+	44, // 13: npid.v1.UpdateVolumeRequest.multipath:type_name -> npid.v1.MultipathPolicy
+	45, // 14: npid.v1.UpdateVolumeRequest.authentication:type_name -> npid.v1.Authentication
+	18, // 15: npid.v1.UpdateVolumeRequest.tls:type_name -> npid.v1.TlsChange
+	42, // 16: npid.v1.UpdateVolumeResponse.volume:type_name -> npid.v1.Volume
+	42, // 17: npid.v1.RescanVolumeResponse.volume:type_name -> npid.v1.Volume
+	42, // 18: npid.v1.GetVolumeResponse.volume:type_name -> npid.v1.Volume
+	42, // 19: npid.v1.ListVolumesResponse.volumes:type_name -> npid.v1.Volume
+	46, // 20: npid.v1.SetLimitsRequest.limits:type_name -> npid.v1.Limits
+	46, // 21: npid.v1.SetLimitsResponse.limits:type_name -> npid.v1.Limits
+	38, // 22: npid.v1.GetStatsResponse.uptime:type_name -> google.protobuf.Duration
+	47, // 23: npid.v1.GetStatsResponse.volumes:type_name -> npid.v1.VolumeStats
+	48, // 24: npid.v1.GetStatsResponse.pollers:type_name -> npid.v1.PollerStats
+	38, // 25: npid.v1.GetStatsResponse.latency_bounds:type_name -> google.protobuf.Duration
+	41, // 26: npid.v1.WatchResponse.device:type_name -> npid.v1.Device
+	42, // 27: npid.v1.WatchResponse.volume:type_name -> npid.v1.Volume
+	37, // 28: npid.v1.WatchResponse.synced:type_name -> npid.v1.WatchResponse.Synced
+	32, // 29: npid.v1.GetAccelResponse.accel:type_name -> npid.v1.Accel
+	32, // 30: npid.v1.SetAccelResponse.accel:type_name -> npid.v1.Accel
+	0,  // 31: npid.v1.ControlService.GetStatus:input_type -> npid.v1.GetStatusRequest
+	2,  // 32: npid.v1.ControlService.CreateDevice:input_type -> npid.v1.CreateDeviceRequest
+	4,  // 33: npid.v1.ControlService.DeleteDevice:input_type -> npid.v1.DeleteDeviceRequest
+	6,  // 34: npid.v1.ControlService.GetDevice:input_type -> npid.v1.GetDeviceRequest
+	8,  // 35: npid.v1.ControlService.ListDevices:input_type -> npid.v1.ListDevicesRequest
+	10, // 36: npid.v1.ControlService.AttachVolume:input_type -> npid.v1.AttachVolumeRequest
+	12, // 37: npid.v1.ControlService.DetachVolume:input_type -> npid.v1.DetachVolumeRequest
+	14, // 38: npid.v1.ControlService.UnlockVolume:input_type -> npid.v1.UnlockVolumeRequest
+	16, // 39: npid.v1.ControlService.UpdateVolume:input_type -> npid.v1.UpdateVolumeRequest
+	20, // 40: npid.v1.ControlService.RescanVolume:input_type -> npid.v1.RescanVolumeRequest
+	22, // 41: npid.v1.ControlService.GetVolume:input_type -> npid.v1.GetVolumeRequest
+	24, // 42: npid.v1.ControlService.ListVolumes:input_type -> npid.v1.ListVolumesRequest
+	26, // 43: npid.v1.ControlService.SetLimits:input_type -> npid.v1.SetLimitsRequest
+	28, // 44: npid.v1.ControlService.GetStats:input_type -> npid.v1.GetStatsRequest
+	30, // 45: npid.v1.ControlService.Watch:input_type -> npid.v1.WatchRequest
+	33, // 46: npid.v1.ControlService.GetAccel:input_type -> npid.v1.GetAccelRequest
+	35, // 47: npid.v1.ControlService.SetAccel:input_type -> npid.v1.SetAccelRequest
+	1,  // 48: npid.v1.ControlService.GetStatus:output_type -> npid.v1.GetStatusResponse
+	3,  // 49: npid.v1.ControlService.CreateDevice:output_type -> npid.v1.CreateDeviceResponse
+	5,  // 50: npid.v1.ControlService.DeleteDevice:output_type -> npid.v1.DeleteDeviceResponse
+	7,  // 51: npid.v1.ControlService.GetDevice:output_type -> npid.v1.GetDeviceResponse
+	9,  // 52: npid.v1.ControlService.ListDevices:output_type -> npid.v1.ListDevicesResponse
+	11, // 53: npid.v1.ControlService.AttachVolume:output_type -> npid.v1.AttachVolumeResponse
+	13, // 54: npid.v1.ControlService.DetachVolume:output_type -> npid.v1.DetachVolumeResponse
+	15, // 55: npid.v1.ControlService.UnlockVolume:output_type -> npid.v1.UnlockVolumeResponse
+	19, // 56: npid.v1.ControlService.UpdateVolume:output_type -> npid.v1.UpdateVolumeResponse
+	21, // 57: npid.v1.ControlService.RescanVolume:output_type -> npid.v1.RescanVolumeResponse
+	23, // 58: npid.v1.ControlService.GetVolume:output_type -> npid.v1.GetVolumeResponse
+	25, // 59: npid.v1.ControlService.ListVolumes:output_type -> npid.v1.ListVolumesResponse
+	27, // 60: npid.v1.ControlService.SetLimits:output_type -> npid.v1.SetLimitsResponse
+	29, // 61: npid.v1.ControlService.GetStats:output_type -> npid.v1.GetStatsResponse
+	31, // 62: npid.v1.ControlService.Watch:output_type -> npid.v1.WatchResponse
+	34, // 63: npid.v1.ControlService.GetAccel:output_type -> npid.v1.GetAccelResponse
+	36, // 64: npid.v1.ControlService.SetAccel:output_type -> npid.v1.SetAccelResponse
+	48, // [48:65] is the sub-list for method output_type
+	31, // [31:48] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_npid_v1_control_proto_init() }
@@ -1894,21 +2312,22 @@ func file_npid_v1_control_proto_init() {
 	file_npid_v1_limits_proto_init()
 	file_npid_v1_stats_proto_init()
 	file_npid_v1_volume_proto_init()
-	file_npid_v1_control_proto_msgTypes[25].OneofWrappers = []any{
+	file_npid_v1_control_proto_msgTypes[18].OneofWrappers = []any{}
+	file_npid_v1_control_proto_msgTypes[31].OneofWrappers = []any{
 		(*WatchResponse_Device)(nil),
 		(*WatchResponse_Volume)(nil),
 		(*WatchResponse_DeletedDevice)(nil),
 		(*WatchResponse_DetachedVolume)(nil),
 		(*WatchResponse_Synced_)(nil),
 	}
-	file_npid_v1_control_proto_msgTypes[29].OneofWrappers = []any{}
+	file_npid_v1_control_proto_msgTypes[35].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_npid_v1_control_proto_rawDesc), len(file_npid_v1_control_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   32,
+			NumMessages:   38,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -27,6 +27,8 @@ const (
 	ControlService_AttachVolume_FullMethodName = "/npid.v1.ControlService/AttachVolume"
 	ControlService_DetachVolume_FullMethodName = "/npid.v1.ControlService/DetachVolume"
 	ControlService_UnlockVolume_FullMethodName = "/npid.v1.ControlService/UnlockVolume"
+	ControlService_UpdateVolume_FullMethodName = "/npid.v1.ControlService/UpdateVolume"
+	ControlService_RescanVolume_FullMethodName = "/npid.v1.ControlService/RescanVolume"
 	ControlService_GetVolume_FullMethodName    = "/npid.v1.ControlService/GetVolume"
 	ControlService_ListVolumes_FullMethodName  = "/npid.v1.ControlService/ListVolumes"
 	ControlService_SetLimits_FullMethodName    = "/npid.v1.ControlService/SetLimits"
@@ -58,6 +60,11 @@ type ControlServiceClient interface {
 	DetachVolume(ctx context.Context, in *DetachVolumeRequest, opts ...grpc.CallOption) (*DetachVolumeResponse, error)
 	// Gives a locked volume its key.
 	UnlockVolume(ctx context.Context, in *UnlockVolumeRequest, opts ...grpc.CallOption) (*UnlockVolumeResponse, error)
+	// Changes how a volume reaches its target, under I/O. It connects first, and
+	// changes nothing if that fails. Then it drains the paths that go.
+	UpdateVolume(ctx context.Context, in *UpdateVolumeRequest, opts ...grpc.CallOption) (*UpdateVolumeResponse, error)
+	// Asks the target for the volume's size now, and tells the host of a change.
+	RescanVolume(ctx context.Context, in *RescanVolumeRequest, opts ...grpc.CallOption) (*RescanVolumeResponse, error)
 	GetVolume(ctx context.Context, in *GetVolumeRequest, opts ...grpc.CallOption) (*GetVolumeResponse, error)
 	ListVolumes(ctx context.Context, in *ListVolumesRequest, opts ...grpc.CallOption) (*ListVolumesResponse, error)
 	// Changes the rate limits of a volume, or those that a device's volumes share.
@@ -154,6 +161,26 @@ func (c *controlServiceClient) UnlockVolume(ctx context.Context, in *UnlockVolum
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(UnlockVolumeResponse)
 	err := c.cc.Invoke(ctx, ControlService_UnlockVolume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) UpdateVolume(ctx context.Context, in *UpdateVolumeRequest, opts ...grpc.CallOption) (*UpdateVolumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateVolumeResponse)
+	err := c.cc.Invoke(ctx, ControlService_UpdateVolume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) RescanVolume(ctx context.Context, in *RescanVolumeRequest, opts ...grpc.CallOption) (*RescanVolumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RescanVolumeResponse)
+	err := c.cc.Invoke(ctx, ControlService_RescanVolume_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -261,6 +288,11 @@ type ControlServiceServer interface {
 	DetachVolume(context.Context, *DetachVolumeRequest) (*DetachVolumeResponse, error)
 	// Gives a locked volume its key.
 	UnlockVolume(context.Context, *UnlockVolumeRequest) (*UnlockVolumeResponse, error)
+	// Changes how a volume reaches its target, under I/O. It connects first, and
+	// changes nothing if that fails. Then it drains the paths that go.
+	UpdateVolume(context.Context, *UpdateVolumeRequest) (*UpdateVolumeResponse, error)
+	// Asks the target for the volume's size now, and tells the host of a change.
+	RescanVolume(context.Context, *RescanVolumeRequest) (*RescanVolumeResponse, error)
 	GetVolume(context.Context, *GetVolumeRequest) (*GetVolumeResponse, error)
 	ListVolumes(context.Context, *ListVolumesRequest) (*ListVolumesResponse, error)
 	// Changes the rate limits of a volume, or those that a device's volumes share.
@@ -306,6 +338,12 @@ func (UnimplementedControlServiceServer) DetachVolume(context.Context, *DetachVo
 }
 func (UnimplementedControlServiceServer) UnlockVolume(context.Context, *UnlockVolumeRequest) (*UnlockVolumeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UnlockVolume not implemented")
+}
+func (UnimplementedControlServiceServer) UpdateVolume(context.Context, *UpdateVolumeRequest) (*UpdateVolumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateVolume not implemented")
+}
+func (UnimplementedControlServiceServer) RescanVolume(context.Context, *RescanVolumeRequest) (*RescanVolumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RescanVolume not implemented")
 }
 func (UnimplementedControlServiceServer) GetVolume(context.Context, *GetVolumeRequest) (*GetVolumeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetVolume not implemented")
@@ -493,6 +531,42 @@ func _ControlService_UnlockVolume_Handler(srv interface{}, ctx context.Context, 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _ControlService_UpdateVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateVolumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).UpdateVolume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_UpdateVolume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).UpdateVolume(ctx, req.(*UpdateVolumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ControlService_RescanVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RescanVolumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).RescanVolume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_RescanVolume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).RescanVolume(ctx, req.(*RescanVolumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _ControlService_GetVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetVolumeRequest)
 	if err := dec(in); err != nil {
@@ -650,6 +724,14 @@ var ControlService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UnlockVolume",
 			Handler:    _ControlService_UnlockVolume_Handler,
+		},
+		{
+			MethodName: "UpdateVolume",
+			Handler:    _ControlService_UpdateVolume_Handler,
+		},
+		{
+			MethodName: "RescanVolume",
+			Handler:    _ControlService_RescanVolume_Handler,
 		},
 		{
 			MethodName: "GetVolume",

@@ -264,6 +264,10 @@ const (
 	PathState_PATH_STATE_LIVE        PathState = 2
 	// Not usable, and tried again from time to time. See last_error.
 	PathState_PATH_STATE_DOWN PathState = 3
+	// An update has removed or disabled it, and its last commands are ending.
+	PathState_PATH_STATE_DRAINING PathState = 4
+	// Not connected until an update enables it.
+	PathState_PATH_STATE_DISABLED PathState = 5
 )
 
 // Enum value maps for PathState.
@@ -273,12 +277,16 @@ var (
 		1: "PATH_STATE_CONNECTING",
 		2: "PATH_STATE_LIVE",
 		3: "PATH_STATE_DOWN",
+		4: "PATH_STATE_DRAINING",
+		5: "PATH_STATE_DISABLED",
 	}
 	PathState_value = map[string]int32{
 		"PATH_STATE_UNSPECIFIED": 0,
 		"PATH_STATE_CONNECTING":  1,
 		"PATH_STATE_LIVE":        2,
 		"PATH_STATE_DOWN":        3,
+		"PATH_STATE_DRAINING":    4,
+		"PATH_STATE_DISABLED":    5,
 	}
 )
 
@@ -1083,12 +1091,14 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"\x15VOLUME_STATE_DEGRADED\x10\x02\x12\x18\n" +
 	"\x14VOLUME_STATE_OFFLINE\x10\x03\x12\x17\n" +
 	"\x13VOLUME_STATE_LOCKED\x10\x04\x12\x1a\n" +
-	"\x16VOLUME_STATE_DETACHING\x10\x05*l\n" +
+	"\x16VOLUME_STATE_DETACHING\x10\x05*\x9e\x01\n" +
 	"\tPathState\x12\x1a\n" +
 	"\x16PATH_STATE_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15PATH_STATE_CONNECTING\x10\x01\x12\x13\n" +
 	"\x0fPATH_STATE_LIVE\x10\x02\x12\x13\n" +
-	"\x0fPATH_STATE_DOWN\x10\x03B3Z1github.com/npid-project/npid/proto/npid/v1;npidv1b\x06proto3"
+	"\x0fPATH_STATE_DOWN\x10\x03\x12\x17\n" +
+	"\x13PATH_STATE_DRAINING\x10\x04\x12\x17\n" +
+	"\x13PATH_STATE_DISABLED\x10\x05B3Z1github.com/npid-project/npid/proto/npid/v1;npidv1b\x06proto3"
 
 var (
 	file_npid_v1_volume_proto_rawDescOnce sync.Once
