@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/npid-project/npid/accel"
@@ -37,6 +38,7 @@ type blockingConn struct {
 	lifetime context.Context // cancelled, with the cause, when the connection fails
 	end      context.CancelCauseFunc
 	failing  sync.Once
+	closing  atomic.Bool // we have sent FIN, so the end of the stream is no failure
 
 	mu      sync.Mutex
 	calls   map[uint16]*call
@@ -66,6 +68,9 @@ func newBlockingConn(conn net.Conn, timeout time.Duration) *blockingConn {
 // fail closes the connection, and returns the error of the first call.
 func (bc *blockingConn) fail(err error) error {
 	bc.failing.Do(func() {
+		if bc.closing.Load() {
+			err = ErrClosed
+		}
 		_ = bc.raw.Close() // First, so that nothing is sent once lifetime has ended.
 		bc.end(err)
 	})

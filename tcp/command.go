@@ -1,6 +1,8 @@
 package tcp
 
 import (
+	"time"
+
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/nvme"
@@ -21,6 +23,8 @@ type Command struct {
 	TakeFirst bool
 	// Done receives the result. Bind it once, not for each I/O.
 	Done func(Result)
+	// Sent is set to the poller's time when the command gets its id, and so stops waiting for the queue.
+	Sent time.Duration
 
 	result    Result
 	submitted bool // only with the build tag "invariants"

@@ -29,9 +29,7 @@ func open(ctx context.Context, o *Options, setUp func(*blockingConn) error) (*bl
 	}
 	// With no linger, closing the socket discards unsent data, even if the process dies. So the kernel cannot send
 	// old writes later.
-	if lingerer, ok := conn.(interface{ SetLinger(seconds int) error }); ok {
-		_ = lingerer.SetLinger(0) // It fails only on a dead connection, which the next step finds.
-	}
+	setLinger(conn, lingerNever)
 	bc := newBlockingConn(conn, o.AdminTimeout)
 	stop := context.AfterFunc(ctx, func() { _ = bc.fail(context.Cause(ctx)) })
 	err = bc.secure(o)

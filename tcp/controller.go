@@ -30,7 +30,9 @@ type Controller struct {
 	adminSlots chan struct{} // a semaphore for the commands of execute
 	events     chan nvme.AsyncEvent
 
-	shuttingDown atomic.Bool
+	targetKeepAlive atomic.Int64 // Info.KeepAlive, once it is known
+	connected       atomic.Bool
+	shuttingDown    atomic.Bool
 }
 
 // Info is what connecting found out. It does not change.
@@ -86,18 +88,8 @@ func (c *Controller) Fail(reason error) { _ = c.admin.fail(reason) }
 // Close is Fail with ErrClosed.
 func (c *Controller) Close() { c.Fail(ErrClosed) }
 
-// Shutdown has the target shut the controller down, which flushes its cache, and then closes it (NVMe 2.1, 3.6.2).
-func (c *Controller) Shutdown(ctx context.Context) error {
-	defer c.Close()
-	c.shuttingDown.Store(true)
-	if _, err := c.execute(ctx, "shut down", propertySet(nvme.RegCC, c.configuration()|nvme.CCShutdownNormal), nil); err != nil {
-		return err
-	}
-	return c.awaitStatus(ctx, "shutting down", c.options.AdminTimeout, nvme.CSTSShutdownMask, nvme.CSTSShutdownComplete)
-}
-
 // execute runs an admin command and returns dwords 0 and 1 of its completion.
-// One that outlasts Options.AdminTimeout ends the association.
+// One that outlasts adminTimeout ends the association.
 func (c *Controller) execute(ctx context.Context, name string, command nvme.Command, data []byte) (uint64, error) {
 	select {
 	case c.adminSlots <- struct{}{}:
@@ -106,7 +98,12 @@ func (c *Controller) execute(ctx context.Context, name string, command nvme.Comm
 	case <-ctx.Done():
 		return 0, fmt.Errorf("%s: %w", name, context.Cause(ctx))
 	}
-	return c.admin.execute(ctx, request{name, command, data, c.options.AdminTimeout, func() { <-c.adminSlots }})
+	result, err := c.admin.execute(ctx, request{name, command, data, c.adminTimeout(), func() { <-c.adminSlots }})
+	if hasStatus(err, nvme.AuthenticationRequired) {
+		c.Fail(explainDemand(err))
+		return 0, fmt.Errorf("%s: %w", name, errAuthenticateAgain) // It is no refusal of this one command.
+	}
+	return result, err
 }
 
 // awaitStatus polls CSTS until the bits of mask read as want.
@@ -149,6 +146,7 @@ func (c *Controller) connectQueue(ctx context.Context, qid uint16, p *poller.Pol
 	defer cancel(nil)
 	defer context.AfterFunc(c.admin.lifetime, func() { cancel(c.Err()) })()
 	bc, err := open(ctx, &c.options, func(bc *blockingConn) error {
+		probeWhenSilent(bc.raw, c.options.CommandTimeout)
 		_, _, err := bc.connect(&c.options, c.info.ID, qid, c.info.QueueDepth)
 		return err
 	})
@@ -164,7 +162,7 @@ func (c *Controller) connectQueue(ctx context.Context, qid uint16, p *poller.Pol
 		depth: c.info.QueueDepth, timeout: c.options.CommandTimeout,
 		inCapsuleBytes: inCapsuleBytes(&c.info.Identify),
 		maxH2CBytes:    int(min(bc.maxH2CBytes, maxTransferBytes)) &^ (accel.MaxBlockBytes - 1), // whole cipher blocks
-		ended:          c.queueEnded,
+		ended:          c.queueEnded, shuttingDown: &c.shuttingDown,
 	}), nil
 }
 

@@ -139,7 +139,7 @@ func FuzzReceive(f *testing.F) {
 		for _, ok := r.take(); ok; { // Whatever the host said is well formed.
 			_, ok = r.take()
 		}
-		r.now += testTimeout
+		r.now, r.socket.silent = r.now+testTimeout, testTimeout
 		r.settle()
 		for _, x := range commands.all {
 			if len(x.results) != 1 {

@@ -36,11 +36,13 @@ type Options struct {
 	HeaderDigest DigestPolicy
 	DataDigest   DigestPolicy
 
-	// KeepAlive is the keep-alive timeout; 5 s by default. A silent target is given up within it.
+	// KeepAlive is the keep-alive timeout to ask for; 5 s by default. A target is given up when a Keep Alive has
+	// gone unanswered for Info.KeepAlive, or unacknowledged by its TCP for this long.
 	KeepAlive time.Duration
-	// AdminTimeout limits each step of connecting, and each admin command; 5 s by default.
+	// AdminTimeout limits each step of connecting, and a discovery controller's commands; 5 s by default.
 	AdminTimeout time.Duration
-	// CommandTimeout limits an I/O command, from when it is the oldest in its queue; 10 s by default.
+	// CommandTimeout is how long the target's TCP may acknowledge nothing on an I/O connection; 10 s by default.
+	// A command that is merely slow has no limit.
 	CommandTimeout time.Duration
 
 	Queues     int    // I/O queues to ask for; 1 by default

@@ -3,6 +3,7 @@ package tcp
 import (
 	"errors"
 	"math/bits"
+	"sync/atomic"
 	"time"
 
 	"github.com/npid-project/npid/accel"
@@ -27,8 +28,7 @@ type Queue struct {
 	finished    list.List[Command] // waiting for Done
 	outstanding int
 
-	inUse    list.List[slot] // oldest first
-	deadline time.Duration   // of the oldest
+	inUse list.List[slot] // oldest first
 
 	out      output
 	in       input
@@ -51,7 +51,8 @@ type queueConfig struct {
 	inCapsuleBytes int
 	maxH2CBytes    int
 	timeout        time.Duration
-	ended          func(error) // tells the controller
+	ended          func(error)  // tells the controller
+	shuttingDown   *atomic.Bool // the controller's
 }
 
 func newQueue(config queueConfig) *Queue {
@@ -63,7 +64,7 @@ func newQueue(config queueConfig) *Queue {
 		q.freeSlots = append(q.freeSlots, &q.slots[i])
 	}
 	q.job.Run = q.run
-	q.timer = q.poller.NewTimer(q.checkDeadline)
+	q.timer = q.poller.NewTimer(q.checkLiveness)
 	q.zeroCopy.timer = q.poller.NewTimer(q.checkZeroCopyIdle)
 	q.out.waiter.Resume = q.run
 	q.in.waiter.Resume = q.resumeInput
@@ -224,7 +225,7 @@ func (q *Queue) fail(err error) {
 		return
 	}
 	q.err = err
-	q.socket.Close()
+	q.closeSocket()
 	q.ended(err)
 	q.timer.Stop()
 	q.pool.Leave(&q.out.waiter)

@@ -1,11 +1,9 @@
 package tcp
 
 import (
-	"errors"
 	"io"
 	"reflect"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -231,21 +229,6 @@ func TestSecondCompletionMissesTheNextCommand(t *testing.T) {
 	r.wantResult(next, Unknown, nvme.HostPathError)
 }
 
-func TestDeadlineEndsTheConnection(t *testing.T) {
-	r := newRig(t, shape{})
-	_, cid := r.start(nvme.OpFlush, nil)
-	r.now += testTimeout / 2
-	r.respond(cid, nvme.Success)
-	late, _ := r.start(nvme.OpFlush, nil)
-	r.now += testTimeout - 1
-	r.wantPending(late)
-	r.now++
-	r.wantResult(late, Unknown, nvme.HostPathError)
-	if !errors.Is(r.failure, ErrTimeout) || !r.socket.closed {
-		t.Errorf("failure %v, closed %v", r.failure, r.socket.closed)
-	}
-}
-
 func TestOutcomesWhenTheConnectionEnds(t *testing.T) {
 	for name, end := range map[string]func(*rig){
 		"end of stream": func(r *rig) { r.socket.readErr = io.EOF },
@@ -388,28 +371,5 @@ func BenchmarkQueue(b *testing.B) {
 				l.round()
 			}
 		})
-	}
-}
-
-func TestDeadlineCountsFromBecomingTheOldest(t *testing.T) {
-	r := newRig(t, shape{})
-	var flushes [5]*transfer
-	var cids [5]uint16
-	for i := range flushes {
-		flushes[i], cids[i] = r.start(nvme.OpFlush, nil)
-	}
-	answerAfter := func(delay time.Duration, i int) {
-		r.now += delay
-		r.wantPending(flushes[i])
-		r.respond(cids[i], nvme.Success)
-		r.wantResult(flushes[i], Answered, nvme.Success)
-	}
-	answerAfter(testTimeout-time.Second, 0)
-	answerAfter(testTimeout-time.Second, 1)
-	answerAfter(testTimeout-time.Second, 3) // A younger command's answer does nothing for a stuck one.
-	r.now += time.Second
-	r.wantResult(flushes[2], Unknown, nvme.HostPathError)
-	if !errors.Is(r.failure, ErrTimeout) {
-		t.Errorf("the queue failed with %v", r.failure)
 	}
 }

@@ -85,6 +85,7 @@ type memorySocket struct {
 	writeErr         error
 	reads, writes    int
 	closed           bool
+	silent           time.Duration
 	want             poller.Ready
 	ready            func(poller.Ready)
 }
@@ -95,6 +96,7 @@ func (s *memorySocket) Watch(_ *poller.Poller, ready func(poller.Ready)) error {
 }
 
 func (s *memorySocket) Want(want poller.Ready) { s.want = want }
+func (s *memorySocket) silence() time.Duration { return s.silent }
 func (s *memorySocket) Close()                 { s.closed = true }
 
 func (s *memorySocket) Read(buffer []byte) (int, error) {

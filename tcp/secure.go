@@ -53,6 +53,16 @@ func (bc *blockingConn) authenticate(o *Options) error {
 	return err
 }
 
+var errAuthenticateAgain = fmt.Errorf("%w: the target demands authentication again", ErrAuthentication)
+
+// explainDemand names the cause if a command on an established queue failed with Authentication Required.
+func explainDemand(err error) error {
+	if hasStatus(err, nvme.AuthenticationRequired) {
+		return errAuthenticateAgain
+	}
+	return err
+}
+
 // detach ends the blocking use of the connection, and returns its socket for a poller.
 func (bc *blockingConn) detach() (Socket, error) {
 	socket, err := detach(bc.raw)

@@ -21,6 +21,10 @@ const (
 func (c *Controller) setUp(bc *blockingConn) error {
 	ctx := context.Background()
 	c.admin = bc
+	limitUnacknowledged(bc.raw, c.options.KeepAlive)
+	if c.isDiscovery() { // It has no writes to cut off, and some discovery services do not survive a reset.
+		setLinger(bc.raw, lingerInBackground)
+	}
 	connected := time.Now()
 	if err := c.connectAdmin(); err != nil {
 		return err
@@ -38,6 +42,8 @@ func (c *Controller) setUp(bc *blockingConn) error {
 			return err
 		}
 	}
+	c.targetKeepAlive.Store(int64(c.info.KeepAlive))
+	defer c.connected.Store(true)
 	return c.requestEvents(ctx)
 }
 
@@ -130,24 +136,6 @@ func (c *Controller) prepareQueues(ctx context.Context) error {
 
 func setFeature(feature uint8, value uint32) nvme.Command {
 	return nvme.Command{Opcode: nvme.AdminSetFeatures, CDW10: uint32(feature), CDW11: value}
-}
-
-// keepAlive sends Keep Alive every half timeout (NVMe 1.4, 7.12.1), and waits as long for the answer.
-func (c *Controller) keepAlive(last time.Time) {
-	half := c.options.KeepAlive / 2
-	ping := request{name: "keep-alive", command: nvme.Command{Opcode: nvme.AdminKeepAlive}, timeout: half}
-	for {
-		select {
-		case <-time.After(half - time.Since(last)):
-		case <-c.Done():
-			return
-		}
-		last = time.Now()
-		if _, err := c.admin.execute(context.Background(), ping); err != nil {
-			c.Fail(err)
-			return
-		}
-	}
 }
 
 // requestEvents enables the wanted asynchronous events that the target supports (NVMe 1.4, 5.21.1.11).

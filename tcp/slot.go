@@ -48,8 +48,9 @@ func (q *Queue) takeSlot(c *Command) *slot {
 	s := q.freeSlots[last]
 	q.freeSlots = q.freeSlots[:last]
 	s.cid += q.indexMask + 1
-	s.command, c.slot = c, s
-	q.startDeadline(s)
+	s.command, c.slot, c.Sent = c, s, q.poller.Now()
+	q.inUse.Push(&s.node, s)
+	q.watchLiveness()
 	if c.Data != nil && c.Size > 0 {
 		s.size, s.direction = c.Size, directionOf(&c.NVMe)
 		s.blockMask = max(c.Data.Cipher().BlockBytes-1, 0)
@@ -86,7 +87,7 @@ func (q *Queue) completeIfIdle(s *slot) {
 	if s.partialBlock != nil {
 		blocks.Put(s.partialBlock)
 	}
-	q.stopDeadline(s)
+	q.inUse.Remove(&s.node)
 	s.slotState = slotState{}
 	q.freeSlots = append(q.freeSlots, s)
 	if q.backlog.Len() > 0 {

@@ -47,6 +47,15 @@ func (v *ioVectors) set(buffers [][]byte) {
 	}
 }
 
+// setTCPOption does nothing on a connection that is not the kernel's, or has ended.
+func setTCPOption(conn net.Conn, option, value int) {
+	if withDescriptor, ok := conn.(syscall.Conn); ok {
+		if raw, err := withDescriptor.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, option, value) })
+		}
+	}
+}
+
 // detach takes conn away from the Go runtime's poller.
 func detach(conn net.Conn) (Socket, error) {
 	if own, ok := conn.(Detacher); ok {

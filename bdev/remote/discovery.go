@@ -102,7 +102,12 @@ func (s *service) serve(ctx context.Context) error {
 		return err
 	}
 	defer s.onLinkDown(controller.Fail)()
-	defer controller.Close()
+	defer func() {
+		if ctx.Err() != nil {
+			shutDown(s.fabric.ctx, controller)
+		}
+		controller.Close()
+	}()
 	poll := time.NewTicker(discoveryPollInterval)
 	defer poll.Stop()
 	for {

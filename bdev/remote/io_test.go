@@ -171,22 +171,12 @@ func TestRequestInFlightAlsoEndsAtItsTimeout(t *testing.T) {
 	})
 }
 
-func TestUnansweredCommandEndsItsConnection(t *testing.T) {
-	simulate(t, func(_ *testing.T, w *world) {
-		p := w.newPort()
-		w.settings.CommandTimeout = 3 * time.Second
-		d := w.attach(directSpec(p))
-		p.once(nvme.OpRead, func(c *simCommand) { c.mute = true })
-		d.expect(d.start(read(0, 1)), nvme.Success, 3*time.Second, 3*time.Second+slack)
-	})
-}
-
-func TestSilentPathIsLeftWithinTheKeepAliveTimeout(t *testing.T) {
+func TestSilentPathIsLeftAfterTheKeepAliveTimeout(t *testing.T) {
 	simulate(t, func(_ *testing.T, w *world) {
 		first := w.newPort()
 		d := w.attach(directSpec(first, w.newPort()))
 		first.silent = true
-		d.expect(d.start(read(0, 1)), nvme.Success, time.Second, 5*time.Second+tick)
+		d.expect(d.start(read(0, 1)), nvme.Success, 5*time.Second, 6250*time.Millisecond+tick)
 		d.awaitState(Degraded, 0)
 	})
 }

@@ -41,8 +41,9 @@ type session struct {
 	anaEvent        atomic.Bool
 	healthEvent     atomic.Bool
 
-	cause  atomic.Pointer[error]
-	extras atomic.Pointer[[]*tcp.Controller] // see connectQueues
+	closing atomic.Bool // no command is in flight, and the controllers are being shut down
+	cause   atomic.Pointer[error]
+	extras  atomic.Pointer[[]*tcp.Controller] // see connectQueues
 }
 
 func openSession(ctx context.Context, p *path) (*session, error) {
@@ -151,7 +152,7 @@ func (s *session) connectQueues(ctx context.Context) error {
 		return err
 	}
 	// This also makes sure that each poller has started its queue before it can see a route.
-	if err = s.onPollers(ctx, func(i int) { queues[i].OnFailure(s.fail) }); err == nil {
+	if err = s.onPollers(ctx, func(i int) { queues[i].OnFailure(s.queueFailed) }); err == nil {
 		s.queues = queues
 	}
 	return err
@@ -203,10 +204,28 @@ func (s *session) drainAndShutDown(ctx context.Context) {
 		}
 		time.Sleep(drainPollPeriod)
 	}
+	s.closing.Store(true)
+	extras := *s.extras.Load()
+	_ = inParallel(len(extras), func(i int) error {
+		shutDown(ctx, extras[i])
+		return nil
+	})
+	shutDown(ctx, s.controller) // Last, because its end closes the others.
+}
+
+// shutDown ends a controller in order, unless ctx has ended.
+func shutDown(ctx context.Context, c *tcp.Controller) {
 	if ctx.Err() == nil {
 		ctx, cancel := context.WithTimeout(ctx, shutdownTimeout)
 		defer cancel()
-		_ = s.controller.Shutdown(ctx) // The controller is closed even if this fails.
+		_ = c.Shutdown(ctx) // The controller is closed even if this fails.
+	}
+}
+
+// queueFailed ends the session, unless it is being shut down. A target may close the I/O queues as its first step.
+func (s *session) queueFailed(err error) {
+	if !s.closing.Load() {
+		s.fail(err)
 	}
 }
 

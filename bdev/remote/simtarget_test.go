@@ -19,7 +19,7 @@ type simCommand struct {
 	delay   time.Duration // before it runs, unless its controller is dead by then
 	status  nvme.Status   // other than success: it fails without running
 	corrupt bool          // its data is damaged on the way
-	mute    bool          // it runs, but is never answered
+	mute    bool          // it runs, but its connection dies before the answer
 }
 
 // receive handles one PDU, and reports whether there was one.
@@ -114,6 +114,7 @@ func (command *simCommand) run() {
 		read = command.access(ns)
 	}
 	if command.mute {
+		c.world.after(10*time.Second, c.cut) // TCP finds the connection dead.
 		return
 	}
 	c.world.whenHeard(c.port, func() {
