@@ -149,13 +149,16 @@ func (f *Function) createSQ(r *request) nvme.Status {
 		return nvme.Success
 	case f.sqs[id] != nil:
 		return nvme.InvalidQueueID
-	case !f.isIOQueueID(cqID) || f.cqs[cqID] == nil:
+	case !f.isIOQueueID(cqID):
+		return nvme.InvalidQueueID
+	case f.cqs[cqID] == nil:
 		return nvme.InvalidCQ
 	}
 	q, status := f.checkRing(r, nvme.CommandBytes, false)
 	if status != nvme.Success {
 		return status
 	}
+	f.checkFormerShadow(id)
 	f.recordSQ(id, q, cqID)
 	sq := f.addSQ(id)
 	f.onQueue(sq.cq, func(cq *completionQueue, done func()) {
@@ -274,6 +277,9 @@ func (f *Function) abort(r *request) nvme.Status {
 
 // configureShadow is Doorbell Buffer Config, which takes two aligned pages (NVMe 1.4, 5.7).
 func (f *Function) configureShadow(r *request) nvme.Status {
+	if f.config.NoShadowDoorbells {
+		return nvme.InvalidOpcode
+	}
 	values, eventIndexes := r.Command.PRP1, r.Command.PRP2
 	if (values|eventIndexes)%nvme.PageBytes != 0 || values == eventIndexes ||
 		!f.isMapped(values, nvme.PageBytes, false) || !f.isMapped(values, nvme.PageBytes, true) ||

@@ -154,7 +154,7 @@ func (b *block) checkQueues() error {
 	if b.sqs[0].live == 0 || b.sqs[0].cqID != 0 {
 		return errors.New("there is no admin queue")
 	}
-	if !b.registers.shadow.isAligned() {
+	if !b.registers.shadow.isAligned() || !b.registers.formerShadow.isAligned() {
 		return errors.New("the shadow doorbells are not aligned")
 	}
 	for id := range uint32(queueIDs) {

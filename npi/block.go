@@ -14,8 +14,9 @@ const (
 	blockMagic = "npidfunc"
 
 	// maxInFlight bounds the commands of one completion queue that are fetched
-	// and not posted. A block that was saved with more slots keeps them.
-	maxInFlight = 256
+	// and not posted. It is a whole queue, so that the commands of a slow volume never
+	// keep another's from being fetched. A block that was saved with more slots keeps them.
+	maxInFlight = MaxQueueEntries
 )
 
 // block points into the sections of a device's state block, which is all that a successor needs to know of it.

@@ -152,6 +152,9 @@ func (cq *completionQueue) readDoorbells(t *hostmem.Table) (moved int, err error
 				return 0, fmt.Errorf("the host moved the tail of submission queue %d from %d to %d", sq.id, sq.tail, tail)
 			}
 			sq.tail = tail
+			if sq.formerShadow.inUse() {
+				cq.resumeShadow(t, sq)
+			}
 			moved++
 		}
 	}

@@ -1,8 +1,12 @@
 package npi
 
 import (
+	"encoding/binary"
 	"fmt"
+	"slices"
+	"unsafe"
 
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/handover"
@@ -56,6 +60,9 @@ func (f *Function) storeRollbackCopy() error {
 			return err
 		}
 	}
+	if err := f.packSlots(fd); err != nil {
+		return err
+	}
 	name, err := f.originalName(fd)
 	if err == nil {
 		err = f.config.Store.Put(name, file.FD)
@@ -64,6 +71,34 @@ func (f *Function) storeRollbackCopy() error {
 		return err
 	}
 	return f.config.Store.Put(f.blockName(), fd)
+}
+
+// packSlots moves the commands of each queue that has used more slots than format 1 has to the first
+// slots of the copy. If they do not fit, the release finds that queue damaged and waits for a reset.
+func (f *Function) packSlots(rollbackCopy int) error {
+	slots, cqs := handover.Find(format1, "slots"), handover.Find(format1, "cqs")
+	room := slots.RecordBytes / int(unsafe.Sizeof(slot{}))
+	for id := range f.block.cqs {
+		record, all := &f.block.cqs[id], f.block.slots[id]
+		if int(record.slotsUsed) <= room || int(record.slotsUsed) > len(all) {
+			continue
+		}
+		used := slices.DeleteFunc(slices.Clone(all[:record.slotsUsed]), func(s slot) bool { return s.state == slotFree })
+		if len(used) > room {
+			f.log.Warn("after a rollback to a release with state block format 1, the host would have to reset the controller",
+				zap.Int("queue", id), zap.Int("commands", len(used)))
+			continue
+		}
+		packed := unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(used))), len(used)*int(unsafe.Sizeof(slot{})))
+		if _, err := unix.Pwrite(rollbackCopy, packed, int64(slots.Offset+id*slots.RecordBytes)); err != nil {
+			return err
+		}
+		count := binary.LittleEndian.AppendUint32(nil, uint32(len(used)))
+		if _, err := unix.Pwrite(rollbackCopy, count, int64(cqs.Offset+id*cqs.RecordBytes+int(unsafe.Offsetof(record.slotsUsed)))); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (f *Function) originalPrefix() string { return f.blockName() + "." }

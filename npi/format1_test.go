@@ -177,6 +177,29 @@ func TestOriginalIsUsedOnlyIfTheRollbackCopyIsUnchanged(t *testing.T) {
 	}
 }
 
+func TestRollbackCopyHoldsAQueueThatWasOnceDeep(t *testing.T) {
+	r := newRig(t)
+	sq := r.createPair(1, MaxQueueEntries)
+	r.device.Stall()
+	for range 600 {
+		sq.submit(flush)
+	}
+	r.settle()
+	r.device.Release()
+	r.settle()
+	equal(t, "the number of completions", sq.cq.collect(), 600)
+	r.device.Stall()
+	cid := sq.submit(flush)
+	r.settle()
+	(&releasedHost{rig: r}).suspendAtOnce()
+	for _, name := range r.store.Names("f.state.") { // The release has only the copy.
+		r.store.Remove(name)
+	}
+	r.start()
+	equal(t, "the slots in use", r.f.block.cqs[1].slotsUsed, 1)
+	sq.cq.expect(cid, nvme.Success)
+}
+
 // fullStore cannot replace a descriptor, since that takes room for one more.
 type fullStore struct {
 	*handover.Memory

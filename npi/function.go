@@ -41,6 +41,9 @@ type Config struct {
 	MaxQueues int              // I/O queue pairs; default: MaxQueues. An adopted function keeps its own.
 	Store     handover.Store   // default: handover.None
 	Log       *zap.Logger      // default: none
+
+	// NoShadowDoorbells withholds Doorbell Buffer Config from the host.
+	NoShadowDoorbells bool
 }
 
 // Function is one PCIe function. Its methods are for the home poller, except where they say otherwise.
@@ -103,7 +106,7 @@ func NewFunction(config Config) (*Function, error) {
 		f.controller = config.Subsystem.NewController(config.Home, nvmf.ControllerConfig{
 			ID: 1, MaxQueues: f.config.MaxQueues,
 			VendorID: vendorID, SubsystemVendorID: vendorID,
-			SGLS: sglSupport, ShadowDoorbells: true,
+			SGLS: sglSupport, ShadowDoorbells: !config.NoShadowDoorbells,
 			State: f.block.controller,
 		})
 	})

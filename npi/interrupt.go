@@ -48,7 +48,7 @@ func (f *Function) wantsINTx() bool {
 func (f *Function) hasUnread(cq *completionQueue) bool {
 	defer f.memory.Contain(hostmem.PanicOnFault())
 	t, bells, index := f.memory.Table(), f.doorbells(), cqDoorbell(cq.id)
-	bells.shadow = f.block.registers.shadow.of(cq.id)
+	bells.shadow = f.shadowOf(cq)
 	bell := bells.value(t, index)
 	if bell == nil || cq.record.interrupts == 0 {
 		return false

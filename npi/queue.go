@@ -50,7 +50,9 @@ type submissionQueue struct {
 	queue      *nvmf.Queue // nil for the admin queue
 	head, tail uint32
 	deleting   bool
-	_          [64]byte // Its neighbour may be another poller's.
+	// formerShadow is set until the first doorbell write, if the host may still be using those pages.
+	formerShadow shadowPages
+	_            [64]byte // Its neighbour may be another poller's.
 }
 
 // completionQueue serves its submission queues, on one poller.
@@ -133,6 +135,9 @@ func (f *Function) addSQ(id uint16) *submissionQueue {
 	}
 	sq.head = uint32(record.fetched % uint64(sq.size))
 	sq.tail = sq.head
+	if record.fetched == 0 {
+		sq.formerShadow = f.block.registers.formerShadow.of(id)
+	}
 	if id != 0 {
 		sq.queue = f.controller.NewQueue(sq.cq.poller, id)
 	}

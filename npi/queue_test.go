@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/npi/internal/npitest"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -101,16 +102,23 @@ func TestOneInterruptForATurnsCompletions(t *testing.T) {
 	equal(t, "the number of interrupts", r.interrupts[2], 1)
 }
 
-func TestCommandsInFlightAreBounded(t *testing.T) {
+func TestAStalledVolumeKeepsNoCommandFromBeingFetched(t *testing.T) {
 	r := newRig(t)
+	r.await(func() {
+		check(t, r.f.config.Subsystem.AddNamespace(2, [16]byte{0xb}, npitest.NewDevice(t)))
+	})
 	sq := r.createPair(1, MaxQueueEntries)
 	r.device.Stall()
 	var last uint16
-	for range MaxQueueEntries - 1 {
+	for range MaxQueueEntries - 2 {
 		last = sq.submit(flush)
 	}
+	other := sq.submit(nvme.Command{Opcode: nvme.OpFlush, NSID: 2})
 	r.settle()
-	equal(t, "the number in flight", r.device.Stalled(), maxInFlight)
+	equal(t, "the number of completions", sq.cq.collect(), 1)
+	sq.cq.expect(other, nvme.Success)
+	r.restart()
+	equal(t, "the number replayed", r.f.status().Replayed, MaxQueueEntries-2)
 	r.device.Release()
 	sq.cq.expect(last, nvme.Success)
 }

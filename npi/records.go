@@ -26,6 +26,8 @@ type registers struct {
 
 	resets, failures uint64
 	_                [8]byte
+
+	formerShadow shadowPages // those from before the last reset, which the host may still be using
 }
 
 // configBytes is the start of the PCI configuration space. The rest is all zero.

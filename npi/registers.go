@@ -196,6 +196,10 @@ func (f *Function) finishReset() {
 	if r.csts&(nvme.CSTSReady|nvme.CSTSFatal) != 0 {
 		r.resets++
 	}
+	if f.failure == errHostFault.Error() { // Looking at the shadow doorbells could fault again.
+		r.shadow.set(shadowPages{})
+		r.formerShadow.set(shadowPages{})
+	}
 	f.flushing, f.failure = false, ""
 	r.interruptMask = 0
 	commit.Store32(&r.csts, 0)
@@ -231,7 +235,7 @@ func (f *Function) createAdminQueues() error {
 		!f.isMapped(cq.address, int(cq.size)*nvme.CompletionBytes, true):
 		return errors.New("an admin queue is not in pages that the host shares")
 	}
-	r.shadow = shadowPages{}
+	f.block.retireShadow(sq.address)
 	for id := range queueIDs {
 		f.block.sqs[id].queueRecord, f.block.cqs[id].queueRecord = queueRecord{}, queueRecord{}
 	}

@@ -108,6 +108,8 @@ func TestBadQueueCommands(t *testing.T) {
 			"SQ beyond the last":    {sq, four | tooHigh, onCQ1, at, nvme.InvalidQueueID},
 			"SQ of one entry":       {sq, 2, onCQ1, at, nvme.InvalidQueueSize},
 			"SQ of 65536":           {sq, 0xffff<<16 | 2, onCQ1, at, nvme.InvalidQueueSize},
+			"SQ on the admin CQ":    {sq, four | 2, 1, at, nvme.InvalidQueueID},
+			"SQ on a CQ too high":   {sq, four | 2, 0xffff<<16 | 1, at, nvme.InvalidQueueID},
 			"SQ on a missing CQ":    {sq, four | 2, 2<<16 | 1, at, nvme.InvalidCQ},
 			"SQ that wraps":         {sq, 127<<16 | 2, onCQ1, 1<<64 - page, nvme.InvalidField},
 			"delete SQ 0":           {nvme.AdminDeleteSQ, 0, 0, 0, nvme.InvalidQueueID},
