@@ -2,20 +2,16 @@ package remote
 
 import (
 	"bytes"
-	"encoding/binary"
 	"flag"
 	"fmt"
 	"hash/crc32"
 	"math/rand/v2"
 	"runtime"
-	"slices"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/crypto"
 	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/nvme"
 )
@@ -28,30 +24,31 @@ var (
 const (
 	simRequests = 150
 	simBlocks   = 128 // few, so that requests keep meeting
+	simTenants  = 3
+	simDepth    = 8 // of each tenant
 )
 
-// simulation is one seed's run: a host that checks every read against a model
-// of the disk, over paths that fail in every way that the target can.
+// protection is something that a run can do without, to show that the simulation notices.
+type protection string
+
+const (
+	nothing      protection = ""
+	fenceTimer   protection = "the fence time"
+	replayFences protection = "fences on replayed writes"
+	storedFences protection = "fences that outlive the process"
+)
+
+// simulation is one seed's run: tenants that share connections to one subsystem. In a stormy run, paths and the
+// process fail in every way that they can. In a calm one, the only faults are those of the first tenant's neighbours.
 type simulation struct {
 	*world
-	ports     []*simPort
-	spec      Spec
-	drive     *drive
-	encrypted bool
-	fenced    *atomic.Bool // as the volume last reported
-
-	// possible lists the versions that each block may hold. Version 0 is zeroes.
-	possible [simBlocks][]uint32
-	version  uint32
-	pending  []*simRequest
+	ports    []*simPort
+	tenants  []*tenant
+	stormy   bool
+	off      protection
 	finished []*hostIO // whose memory nothing may touch any more
 
 	outcome outcome
-}
-
-type simRequest struct {
-	*hostIO
-	version uint32
 }
 
 // outcome is what a run found.
@@ -62,23 +59,27 @@ type outcome struct {
 	Counters
 }
 
-func runSeed(t *testing.T, seed int, newDriver driverMaker, settings Settings) (result outcome) {
+func runSeed(t *testing.T, seed int, newDriver driverMaker, off protection) (result outcome) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1)) // The fabric's goroutines then run only while the world waits.
 	simulateWith(t, newDriver, func(_ *testing.T, w *world) {
-		w.random, w.settings = rand.New(rand.NewPCG(uint64(seed), 0)), settings
-		s := newSimulation(w)
+		w.random = rand.New(rand.NewPCG(uint64(seed), 0))
+		s := &simulation{world: w, stormy: seed%4 != 3, off: off}
+		s.setUp()
 		s.play()
+		s.finish()
 		result = s.outcome
 	})
 	return result
 }
 
-func newSimulation(w *world) *simulation {
-	s := &simulation{world: w, encrypted: w.random.IntN(2) == 0}
-	withANA := w.random.IntN(2) == 0
-	for range 1 + w.random.IntN(3) {
-		p := w.newPort()
-		mdts, capsule, ops := uint8(w.random.IntN(3)), uint32(w.random.IntN(3))*4096, uint16(w.random.IntN(2))
+func (s *simulation) setUp() {
+	if s.off == fenceTimer {
+		s.settings.FenceTime = time.Nanosecond
+	}
+	withANA := s.random.IntN(2) == 0
+	for range 1 + s.random.IntN(3) {
+		p := s.newPort()
+		mdts, capsule, ops := uint8(s.random.IntN(3)), uint32(s.random.IntN(3))*4096, uint16(s.random.IntN(2))
 		p.identify = func(id *nvme.IdentifyController) {
 			id.MDTS, id.IOCCSZ = mdts, (nvme.CommandBytes+capsule)/16
 			id.ONCS &^= ops * nvme.ONCSWriteZeroes
@@ -88,33 +89,12 @@ func newSimulation(w *world) *simulation {
 		}
 		s.ports = append(s.ports, p)
 	}
-	for block := range s.possible {
-		s.possible[block] = []uint32{0}
+	for number := 2; number <= simTenants; number++ {
+		s.subsystem.namespaces[uint32(number)] = newSimNamespace(number)
 	}
-	s.spec = directSpec(s.ports...)
-	s.spec.Policy = Policy(w.random.IntN(len(policyNames)))
-	s.watchFences()
-	s.use(w.attach(s.spec).Volume)
-	return s
-}
-
-func (s *simulation) watchFences() {
-	s.fenced = new(atomic.Bool)
-	s.spec.Fenced = s.fenced.Store
-}
-
-func (s *simulation) use(v *Volume) {
-	var top bdev.Device = v
-	if s.encrypted {
-		key, err := crypto.NewKey(bytes.Repeat([]byte{1}, 32), bytes.Repeat([]byte{2}, 32))
-		if err == nil {
-			top, err = crypto.NewDevice(v, key, crypto.Plain64)
-		}
-		if err != nil {
-			s.t.Fatal(err)
-		}
+	for range simTenants {
+		s.addTenant()
 	}
-	s.drive = s.open(v, top)
 }
 
 func (s *simulation) note(format string, args ...any) {
@@ -136,63 +116,56 @@ func (s *simulation) upTo(limit time.Duration) time.Duration {
 	return time.Duration(s.random.Int64N(int64(limit)))
 }
 
-func (s *simulation) chooseFate(c *simCommand) {
-	c.delay = s.upTo(20 * time.Millisecond) // This reorders completions.
-	switch roll := s.random.IntN(200); {
-	case roll < 12:
-		c.delay = s.upTo(4 * time.Second)
-	case roll < 18:
-		c.corrupt = true
-	case roll < 19:
-		c.mute = true
-	case roll < 20:
-		c.status = nvme.InternalPathError
-	case roll < 21:
-		c.status = nvme.WriteFault
-	}
-}
-
 func (s *simulation) play() {
 	for range simRequests {
-		s.request()
+		n := s.tenants[max(s.random.IntN(simTenants+2)-2, 0)] // Mostly the first, so that its requests meet.
+		s.await("a request", DefaultIOTimeout+tick, func() bool { return len(n.requests) < simDepth })
+		n.request()
 		switch roll := s.random.IntN(100); {
-		case roll < 6:
-			s.breakPort(s.ports[s.random.IntN(len(s.ports))])
-		case roll < 12 && len(s.pending) > 0:
-			victim := s.pending[s.random.IntN(len(s.pending))]
+		case roll < 2:
+			tenantFaults[s.random.IntN(len(tenantFaults))](s.tenants[1+s.random.IntN(simTenants-1)])
+		case roll < 8 && len(n.requests) > 0 && !n.mustProgress:
+			victim := n.requests[s.random.IntN(len(n.requests))]
 			if s.settle(); !victim.done {
-				s.drive.cancel(victim.hostIO)
+				n.drive.cancel(victim.hostIO)
 			}
-		case roll == 12:
+		case !s.stormy:
+		case roll < 14:
+			pathFaults[s.random.IntN(len(pathFaults))](s)
+		case roll == 14:
 			s.crash()
 		}
 		s.run(s.upTo(30 * time.Millisecond))
-		if len(s.pending) >= 8 {
-			s.await("a request", DefaultIOTimeout+tick, func() bool { return len(s.pending) < 8 })
-		}
 	}
-	s.await("the last requests", DefaultIOTimeout+tick, func() bool { return len(s.pending) == 0 })
-	s.finish()
+	for _, n := range s.tenants {
+		s.await("the last requests", DefaultIOTimeout+tick, func() bool { return len(n.requests) == 0 })
+	}
 }
 
-// finish lets the target recover, reads the whole disk, and checks that nothing lands after Close.
+// finish lets the target recover, reads every disk, and checks that nothing lands after Close.
 func (s *simulation) finish() {
 	for _, p := range s.ports {
 		p.intercept = nil
 	}
-	s.await("the faults to end", time.Minute, func() bool { return len(s.agenda) == 0 })
-	if last := s.issue(bdev.OpRead, 0, simBlocks, 0); !s.runUntil(DefaultIOTimeout, func() bool { return last.done }) || last.status != nvme.Success {
-		s.violated("the volume did not recover: %v, %+v", last.status, s.drive.Status())
+	s.await("the faults to end", 2*time.Minute, func() bool { return len(s.agenda) == 0 })
+	for _, n := range s.tenants {
+		n.mustProgress = false
+		n.endFlood()
+		if last := n.issue(bdev.OpRead, 0, simBlocks, 0); !s.runUntil(DefaultIOTimeout, func() bool { return last.done }) || last.status != nvme.Success {
+			s.violated("the volume did not recover: %v, %+v", last.status, n.drive.Status())
+		}
 	}
 	for _, p := range s.ports {
 		p.intercept = func(c *simCommand) { c.delay = 3 * time.Second }
 	}
-	parting := s.issue(bdev.OpWrite, 0, 1, 0)
+	parting := s.tenants[0].issue(bdev.OpWrite, 0, 1, 0)
 	s.settle()
-	s.drive.cancel(parting.hostIO)
+	s.tenants[0].drive.cancel(parting.hostIO)
 	s.cut(s.ports[0])
-	s.count()
-	s.drive.close()
+	for _, n := range s.tenants {
+		n.count()
+		n.drive.close()
+	}
 	landed := s.landed
 	if s.run(5 * time.Second); s.landed != landed {
 		s.violated("a write landed after Close")
@@ -202,128 +175,6 @@ func (s *simulation) finish() {
 			s.violated("memory was written after its request completed")
 		}
 	}
-}
-
-func (s *simulation) count() {
-	counters := s.drive.Status().Counters
-	s.outcome.FencedWrites += counters.FencedWrites
-	s.outcome.DigestErrors += counters.DigestErrors
-	s.outcome.Retries += counters.Retries
-}
-
-func (s *simulation) breakPort(p *simPort) {
-	switch kind := s.random.IntN(4); {
-	case p.down || p.silent:
-	case kind == 0:
-		s.note("%s is down", p.address)
-		p.down = true
-		s.cut(p)
-		s.after(s.upTo(12*time.Second), func() { p.down = false })
-	case kind == 1:
-		s.note("%s is silent", p.address)
-		p.silent = true
-		s.after(s.upTo(8*time.Second), func() { p.silent = false })
-	case kind == 2 && p.ana != 0:
-		state := []ANAState{ANANonOptimized, ANAInaccessible, ANAChange}[s.random.IntN(3)]
-		s.note("%s is %v", p.address, state)
-		p.setANA(state)
-		s.after(s.upTo(6*time.Second), func() { p.setANA(ANAOptimized) })
-	default:
-		s.note("%s is cut", p.address)
-		s.cut(p)
-	}
-}
-
-// crash kills the process. Its successor runs the unfinished requests again.
-func (s *simulation) crash() {
-	s.settle()
-	s.note("crash with %d requests", len(s.pending))
-	s.count()
-	identity, fenced, unfinished := s.drive.Identity(), s.fenced.Load(), s.pending
-	s.pending = nil
-	for _, r := range unfinished {
-		r.then = nil
-		s.drive.cancel(r.hostIO)
-	}
-	s.watchFences()
-	s.use(s.restart(s.spec, identity, fenced))
-	for _, r := range unfinished {
-		s.issue(r.Op, r.LBA, r.Blocks, r.version).Replayed = true
-	}
-}
-
-// request submits something that overlaps no pending request, as a file system would.
-func (s *simulation) request() {
-	ops := []bdev.Op{bdev.OpRead, bdev.OpRead, bdev.OpRead, bdev.OpWrite, bdev.OpWrite, bdev.OpWrite, bdev.OpFlush, bdev.OpDeallocate, bdev.OpWriteZeroes}
-	op := ops[s.random.IntN(len(ops))]
-	if op == bdev.OpFlush || op == bdev.OpWriteZeroes && s.encrypted {
-		s.issue(bdev.OpFlush, 0, 0, 0)
-		return
-	}
-	for range 10 {
-		blocks := uint32(1 + s.random.IntN(1+s.random.IntN(40)))
-		lba := s.random.Uint64N(simBlocks - uint64(blocks) + 1)
-		if !slices.ContainsFunc(s.pending, func(r *simRequest) bool { return r.LBA < lba+uint64(blocks) && lba < r.LBA+uint64(r.Blocks) }) {
-			s.issue(op, lba, blocks, 0)
-			return
-		}
-	}
-}
-
-// issue submits a request. A write gets a new version unless it is given one.
-func (s *simulation) issue(op bdev.Op, lba uint64, blocks, version uint32) *simRequest {
-	r := &simRequest{newIO(op, lba, blocks).on(s.random.IntN(len(s.pollers))), version}
-	if op == bdev.OpWrite && version == 0 {
-		s.version++
-		r.version = s.version
-	}
-	for i := range uint64(blocks) {
-		if op == bdev.OpWrite {
-			copy(r.memory.Bytes[i*blockBytes:], blockContents(lba+i, r.version))
-		}
-		if op.Modifies() {
-			s.possible[lba+i] = append(s.possible[lba+i], r.version)
-		}
-	}
-	s.note("submit op %d, blocks %d+%d, version %d, poller %d", op, lba, blocks, r.version, r.poller)
-	r.then = func() { s.completed(r) }
-	s.pending = append(s.pending, r)
-	s.drive.submit(r.hostIO)
-	return r
-}
-
-func blockContents(lba uint64, version uint32) []byte {
-	stamp := binary.LittleEndian.AppendUint64(nil, uint64(version)*(1+lba<<32))
-	return bytes.Repeat(stamp, blockBytes/len(stamp))
-}
-
-const poison = 0xdb
-
-// completed updates the model. A write that failed may or may not have landed, until a read shows which.
-func (s *simulation) completed(r *simRequest) {
-	s.note("complete op %d, blocks %d+%d: %v", r.Op, r.LBA, r.Blocks, r.status)
-	s.pending = without(s.pending, r)
-	if r.status.IsPathError() || r.took > DefaultIOTimeout+tick {
-		s.violated("the host saw %v after %v", r.status, r.took)
-	}
-	if r.status == nvme.Success {
-		s.outcome.succeeded++
-		for i := range uint64(r.Blocks) {
-			lba, version := r.LBA+i, r.version
-			if r.Op == bdev.OpRead {
-				block := r.memory.Bytes[i*blockBytes:][:blockBytes]
-				version = binary.LittleEndian.Uint32(block)
-				if !slices.Contains(s.possible[lba], version) || !bytes.Equal(block, blockContents(lba, version)) {
-					s.violated("block %d read as version %d, not one of %v", lba, version, s.possible[lba])
-				}
-			}
-			s.possible[lba] = []uint32{version}
-		}
-	}
-	for i := range r.memory.Bytes {
-		r.memory.Bytes[i] = poison
-	}
-	s.finished = append(s.finished, r.hostIO)
 }
 
 func seeds(count int) (first, end int) {
@@ -347,7 +198,7 @@ func checkSeeds(t *testing.T, count int, newDriver driverMaker) {
 		}
 	}()
 	for ; seed < end; seed++ {
-		result := runSeed(t, seed, newDriver, Settings{})
+		result := runSeed(t, seed, newDriver, nothing)
 		if result.violation != "" {
 			t.Fatal(result.violation)
 		}
@@ -369,20 +220,24 @@ func TestSimulationWithAsynchronousDriver(t *testing.T) {
 	checkSeeds(t, *seedCount/3, pollertest.SteppedDriver)
 }
 
-func TestSimulationFailsWithoutFencing(t *testing.T) {
-	for seed := range 100 {
-		// The parting write of every run would be too easy a catch.
-		if found := runSeed(t, seed, inline, Settings{FenceTime: time.Nanosecond}).violation; strings.HasPrefix(found, "block") {
-			t.Logf("seed %d: %s", seed, found)
-			return
-		}
+func TestSimulationFailsWithoutEachProtection(t *testing.T) {
+	for off, symptom := range map[protection]string{fenceTimer: "block", replayFences: "block", storedFences: "block"} {
+		t.Run(string(off), func(t *testing.T) {
+			for seed := range 1000 {
+				// The parting write of every run would be too easy a catch.
+				if found := runSeed(t, seed, inline, off).violation; strings.HasPrefix(found, symptom) {
+					t.Logf("seed %d: %s", seed, found)
+					return
+				}
+			}
+			t.Fatal("nothing went wrong, so the simulation does not test it")
+		})
 	}
-	t.Fatal("no read went wrong with fencing off, so the simulation does not test it")
 }
 
 func TestSimulationReplaysFromItsSeed(t *testing.T) {
 	for seed, end := seeds(*seedCount / 50); seed < end; seed++ {
-		if first, second := runSeed(t, seed, inline, Settings{}), runSeed(t, seed, inline, Settings{}); first != second {
+		if first, second := runSeed(t, seed, inline, nothing), runSeed(t, seed, inline, nothing); first != second {
 			t.Errorf("seed %d gave %+v and then %+v", seed, first, second)
 		}
 	}
