@@ -106,7 +106,7 @@ func TestOutcomes(t *testing.T) {
 
 		{"attach again", attach(drive, encrypted), codes.OK, ""},
 		{"attach again in upper case with a newline", keyed(encrypted, func(c *cipher) { c.Key = []byte(strings.ToUpper(daemontest.Key) + "\r\n") }), codes.OK, ""},
-		{"attach again elsewhere", attach(drive, encrypted, at(dead), func(v *volume) { v.GetNvmf().Hostnqn, v.GetNvmf().Subnqn = "nqn.a", "nqn.b" }), codes.OK, ""},
+		{"attach again with other NQNs", attach(drive, encrypted, func(v *volume) { v.GetNvmf().Hostnqn, v.GetNvmf().Subnqn = "nqn.a", "nqn.b" }), codes.OK, ""},
 		{"attach again with no connection", attach(drive, encrypted, func(v *volume) { v.ConnectionParams = nil }), codes.OK, ""},
 		{"attach again with another key", keyed(encrypted, func(c *cipher) { c.Key = []byte(otherKey) }), codes.InvalidArgument, "key"},
 		{"attach again with another key2", keyed(encrypted, func(c *cipher) { c.Key2 = []byte(otherKey) }), codes.InvalidArgument, "key2"},

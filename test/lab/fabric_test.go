@@ -112,23 +112,26 @@ func TestTwoWayAuthentication(t *testing.T) {
 
 func TestTLS(t *testing.T) {
 	f := newFabric(t)
-	key := f.target.secret(t, "gen-tls-key --hmac=1")
-	f.target.configfs(t, `for identity in 0 1; do
+	keys := []string{f.target.secret(t, "gen-tls-key --hmac=1"), f.target.secret(t, "gen-tls-key --hmac=2")} // of 32 and 48 bytes
+	f.target.configfs(t, `for key in %s; do for identity in 0 1; do
 			for nqn in %s nqn.2014-08.org.nvmexpress.discovery; do
-				nvme check-tls-key --insert --identity=$identity --keydata=%s --hostnqn=%s --subsysnqn=$nqn
+				nvme check-tls-key --insert --identity=$identity --keydata=$key --hostnqn=%s --subsysnqn=$nqn
 			done
-		done
+		done; done
 		printf '[authenticate]\nkeyrings=.nvme\n' >/tmp/tlshd.conf
 		tlshd -s -c /tmp/tlshd.conf >/tmp/tlshd.log 2>&1 &
 		until grep -qi 'built from' /tmp/tlshd.log; do [ $SECONDS -lt 60 ]; sleep 0.2; done
 		modprobe tls
-		echo tls1.3 >ports/1/addr_tsas`, f.target.nqn, key, hostNQN)
+		echo tls1.3 >ports/1/addr_tsas`, strings.Join(keys, " "), f.target.nqn, hostNQN)
 	spec := f.spec(f.target.listen(t, 1))
 
 	for identity := range uint32(2) {
 		// The lab's nvme-cli is older than libnvme 1.16.
-		spec.Connection.Tls = &npidv1.Tls{Key: key, IdentityVersion: identity, LegacyLabels: true}
-		f.attachAndLoad(t, spec).Finish(t)
+		spec.Connection.Tls = &npidv1.Tls{Key: keys[identity], IdentityVersion: identity, LegacyLabels: true}
+		load := f.attachAndLoad(t, spec)
+		must(t, f.update(t, &npidv1.UpdateVolumeRequest{Tls: &npidv1.TlsChange{Key: keys[1-identity]}}))
+		load.AwaitProgress(t)
+		load.Finish(t)
 		f.daemon.Detach(t, f.volume.id)
 	}
 

@@ -43,6 +43,24 @@ func (c *control) UnlockVolume(ctx context.Context, r *npidv1.UnlockVolumeReques
 	return &npidv1.UnlockVolumeResponse{Volume: v}, err
 }
 
+func (c *control) UpdateVolume(ctx context.Context, r *npidv1.UpdateVolumeRequest) (*npidv1.UpdateVolumeResponse, error) {
+	id, err := model.ParseID("volume_id", r.VolumeId)
+	if err != nil {
+		return nil, err
+	}
+	v, err := c.model.Update(ctx, id, r)
+	return &npidv1.UpdateVolumeResponse{Volume: v}, err
+}
+
+func (c *control) RescanVolume(ctx context.Context, r *npidv1.RescanVolumeRequest) (*npidv1.RescanVolumeResponse, error) {
+	id, err := model.ParseID("volume_id", r.VolumeId)
+	if err != nil {
+		return nil, err
+	}
+	v, err := c.model.Rescan(ctx, id)
+	return &npidv1.RescanVolumeResponse{Volume: v}, err
+}
+
 func (c *control) GetVolume(_ context.Context, r *npidv1.GetVolumeRequest) (*npidv1.GetVolumeResponse, error) {
 	id, err := model.ParseID("volume_id", r.VolumeId)
 	if err != nil {

@@ -56,7 +56,10 @@ func (m *Model) attachWith(ctx context.Context, deviceName string, wanted *Attac
 		if err := m.repeatAttach(present, deviceName, wanted); err != nil {
 			return nil, err
 		}
-		return present, install(nil)
+		if err := install(nil); err != nil {
+			return nil, err
+		}
+		return present, m.refresh(ctx, present, wanted)
 	}
 
 	if d, absent := m.findDevice(deviceName); absent == nil {
@@ -116,7 +119,7 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 	undo.add(v.intents.Remove)
 	limited, cancel := context.WithTimeout(ctx, m.config.Volumes.AttachTimeout)
 	defer cancel()
-	opened, err := m.parts.Fabric.Attach(limited, m.remoteSpec(v, wanted.connection))
+	opened, err := m.parts.Fabric.Attach(limited, m.remoteSpec(v, v.record, wanted.connection))
 	if err != nil {
 		return nil, Errorf(attachErrorKind(ctx, err), "attach volume %s: %v", wanted.id, err)
 	}
@@ -136,7 +139,7 @@ func attachErrorKind(ctx context.Context, err error) Kind {
 		return PermissionDenied
 	case errors.Is(err, remote.ErrNotFound):
 		return NotFound
-	case errors.Is(err, remote.ErrUnsupported):
+	case errors.Is(err, remote.ErrUnsupported), errors.Is(err, remote.ErrChanged), errors.Is(err, remote.ErrLastPath):
 		return FailedPrecondition
 	case errors.Is(err, remote.ErrUnreachable):
 		return Unreachable

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/npid-project/npid/bdev/remote"
@@ -87,6 +88,11 @@ func (m *Model) inspectVolume(v *volume) (*npidv1.Volume, remote.Status) {
 	for _, path := range fabric.Paths {
 		message.Paths = append(message.Paths, describePath(path))
 	}
+	for _, address := range record.Disabled {
+		if !slices.ContainsFunc(fabric.Paths, func(path remote.PathStatus) bool { return sameAddress(path.Address, address) }) {
+			message.Paths = append(message.Paths, &npidv1.Path{Address: address, State: npidv1.PathState_PATH_STATE_DISABLED})
+		}
+	}
 	for _, service := range fabric.Discovery {
 		state := remote.PathLive
 		if !service.Connected {
@@ -107,6 +113,9 @@ func describePath(path remote.PathStatus) *npidv1.Path {
 	}
 	if path.State == remote.PathLive {
 		message.AnaState = path.ANA.String()
+	}
+	if path.Draining {
+		message.State = npidv1.PathState_PATH_STATE_DRAINING
 	}
 	return message
 }

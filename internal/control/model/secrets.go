@@ -34,18 +34,23 @@ func takeSecrets(spec *npidv1.VolumeSpec) (s store.Secrets) {
 
 // parseSecrets fails unless it has every secret that spec calls for, so nothing falls back to plaintext.
 func parseSecrets(spec *npidv1.VolumeSpec, secrets store.Secrets) (c credentials, err error) {
-	connection := spec.Connection
-	c.connection = config.Connection{
-		HeaderDigest: connection.HeaderDigest, DataDigest: connection.DataDigest, AllowDeclinedDigests: connection.AllowDeclinedDigests,
-	}
 	if spec.Encryption != nil {
 		c.key, err = parseKey(encryptionField+".key", secrets)
 	}
-	if err == nil && connection.Authentication != nil {
-		c.connection.Auth, err = parseAuth(connectionField+".authentication", secrets)
+	if err == nil {
+		c.connection, err = parseConnection(connectionField+".", spec.Connection, secrets)
 	}
-	if err == nil && connection.Tls != nil {
-		c.connection.TLS, err = parseTLS(connectionField+".tls", connection.Tls, secrets.TLSKey)
+	return c, err
+}
+
+// parseConnection's errors name fields with the given prefix.
+func parseConnection(prefix string, spec *npidv1.Connection, secrets store.Secrets) (c config.Connection, err error) {
+	c = config.Connection{HeaderDigest: spec.HeaderDigest, DataDigest: spec.DataDigest, AllowDeclinedDigests: spec.AllowDeclinedDigests}
+	if spec.Authentication != nil {
+		c.Auth, err = parseAuth(prefix+"authentication", secrets)
+	}
+	if err == nil && spec.Tls != nil {
+		c.TLS, err = parseTLS(prefix+"tls", spec.Tls, secrets.TLSKey)
 	}
 	return c, err
 }

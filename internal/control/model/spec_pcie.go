@@ -32,7 +32,11 @@ var (
 // PCIeDevice checks a request's PCIe function. Errors name its fields under field.
 func (m *Model) PCIeDevice(field string, pcie *npidv1.PcieSpec) (*DeviceRequest, error) {
 	spec := &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_Pcie{Pcie: pcie}}
-	viaQEMU := m.qemu != nil && m.withPCIeDefaults(spec).GetPcie().Transport == npidv1.Transport_TRANSPORT_VFIO_USER
+	transport := m.withPCIeDefaults(spec).GetPcie().Transport
+	if d, absent := m.findDevice(pcieName(pcie)); absent == nil { // The default may have changed since it was made.
+		m.read(func() { transport = d.record.Spec.GetPcie().Transport })
+	}
+	viaQEMU := m.qemu != nil && transport == npidv1.Transport_TRANSPORT_VFIO_USER
 	switch {
 	case pcie.PhysicalId > maxFunctionID:
 		return nil, Invalidf(field+".physical_id", "the highest is %d", maxFunctionID)

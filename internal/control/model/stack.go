@@ -43,7 +43,7 @@ func (m *Model) reopen(v *volume, with credentials) error {
 	if err := v.checkKey(with.key); err != nil {
 		return err
 	}
-	opened, err := m.parts.Fabric.Restore(m.remoteSpec(v, with.connection), v.record.Remote, v.intents.Quiesce(v.fenceTime()))
+	opened, err := m.parts.Fabric.Restore(m.remoteSpec(v, v.record, with.connection), v.record.Remote, v.intents.Quiesce(v.fenceTime()))
 	if err != nil {
 		return Errorf(Internal, "open volume %s: %v", v.id, err)
 	}

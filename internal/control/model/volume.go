@@ -35,11 +35,11 @@ func (m *Model) newVolume(id uuid.UUID, record store.Volume) *volume {
 	}
 }
 
-func (m *Model) remoteSpec(v *volume, own config.Connection) remote.Spec {
-	connection := v.record.Spec.Connection
+func (m *Model) remoteSpec(v *volume, record store.Volume, own config.Connection) remote.Spec {
+	connection := record.Spec.Connection
 	return remote.Spec{
 		ID: v.id, HostNQN: connection.Hostnqn, SubNQN: connection.Subnqn,
-		Discovery: endpoints(connection.Discovery), Paths: endpoints(connection.Paths),
+		Discovery: endpoints(connection.Discovery), Paths: endpoints(connection.Paths), Disabled: endpoints(record.Disabled),
 		Policy: policies[connection.Multipath], IOTimeout: m.config.Volumes.IOTimeout, WriteThrough: m.config.Volumes.WriteThrough,
 		Settings: func(target remote.Target) remote.Settings { return m.config.Fabric.Settings(target, own) },
 		Changed:  func(opened *remote.Volume) { m.remoteChanged(v, opened) },
@@ -54,16 +54,20 @@ func endpoints(addresses []string) (all []remote.Endpoint) {
 	return all
 }
 
-// remoteChanged passes a new size or health to the host, and stores what a restart will need.
 func (m *Model) remoteChanged(v *volume, opened *remote.Volume) {
 	unlock, err := m.lock(m.ctx, v.id)
 	if err != nil {
 		return
 	}
 	defer unlock()
-	if present, _ := m.findVolume(v.id); present != v || v.record.Detaching {
-		return
+	if present, _ := m.findVolume(v.id); present == v && !v.record.Detaching {
+		m.recordRemote(v, opened)
 	}
+}
+
+// recordRemote passes a new size or health to the host, and stores what a restart will need. The caller holds the
+// volume's lock.
+func (m *Model) recordRemote(v *volume, opened *remote.Volume) {
 	record := v.record
 	if record.Remote = opened.Identity(); !reflect.DeepEqual(record.Remote, v.record.Remote) {
 		if err := m.commit(store.PutVolume(record)); err != nil {

@@ -50,11 +50,13 @@ var (
 type Attachment struct {
 	// NSID is the volume's place on its device. If it is zero, the model chooses.
 	NSID uint32
-	// KeepSettings lets a repeated request differ in all but its encryption. The volume stays as it is.
+	// KeepSettings lets a repeated request differ in all but its encryption. The volume only gains the request's
+	// new discovery endpoints.
 	KeepSettings bool
 
 	id      uuid.UUID
 	spec    *npidv1.VolumeSpec // with the defaults, and without the secrets
+	asked   *npidv1.VolumeSpec // with neither
 	secrets store.Secrets
 	credentials
 }
@@ -89,11 +91,17 @@ func (m *Model) NewAttachment(request *npidv1.VolumeSpec) (*Attachment, error) {
 	spec := proto.CloneOf(request)
 	spec.Id = id.String()
 	spec.Connection = cmp.Or(spec.Connection, new(npidv1.Connection))
+	if err := cmp.Or(
+		completeAddresses(connectionField+".discovery", spec.Connection.Discovery, DiscoveryPort),
+		completeAddresses(connectionField+".paths", spec.Connection.Paths, ioPort)); err != nil {
+		return nil, err
+	}
+	a := &Attachment{id: id, spec: spec, secrets: takeSecrets(spec)}
+	a.asked = proto.CloneOf(spec)
 	spec.Deallocate = cmp.Or(spec.Deallocate, new(m.config.Volumes.Deallocate))
 	if err := cmp.Or(m.completeConnection(spec.Connection), m.completeEncryption(spec.Encryption)); err != nil {
 		return nil, err
 	}
-	a := &Attachment{id: id, spec: spec, secrets: takeSecrets(spec)}
 	a.credentials, err = parseSecrets(spec, a.secrets)
 	return a, err
 }
@@ -107,10 +115,7 @@ func (m *Model) completeConnection(c *npidv1.Connection) error {
 	}
 	c.Hostnqn = cmp.Or(c.Hostnqn, m.hostNQN)
 	c.Multipath = cmp.Or(c.Multipath, enumFor(policies, m.config.Volumes.Multipath))
-	return cmp.Or(
-		CheckNQNs(connectionField, c.Hostnqn, c.Subnqn),
-		completeAddresses(connectionField+".discovery", c.Discovery, DiscoveryPort),
-		completeAddresses(connectionField+".paths", c.Paths, ioPort))
+	return CheckNQNs(connectionField, c.Hostnqn, c.Subnqn)
 }
 
 // CheckNQNs checks those that are not empty.

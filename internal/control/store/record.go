@@ -39,6 +39,10 @@ type Volume struct {
 	Remote remote.Identity    `json:"remote"`
 	Limits Limits             `json:"limits,omitzero"`
 
+	// Disabled is the addresses of paths that are not to be connected. It is outside Spec, where the first release
+	// would refuse a field that it does not know.
+	Disabled []string `json:"disabled_paths,omitempty"`
+
 	KeyBits  int    `json:"key_bits,omitempty"`
 	KeyCheck string `json:"key_check,omitempty"`
 	// Sealed is from [Store.Seal].

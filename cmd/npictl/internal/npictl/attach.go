@@ -34,11 +34,8 @@ are left out come from the daemon's configuration.`,
 	}
 	o := a.addAttachFlags(cmd)
 	return a.leaf(cmd, operand{what: "the volume's UUID"}, func(ctx context.Context, id string) error {
-		// A script's unset variable must not turn protection off.
-		for _, flag := range []string{"key-file", "host-secret-file", "controller-secret-file", "tls-key-file"} {
-			if given := cmd.Flag(flag); given.Changed && given.Value.String() == "" {
-				return usagef("--%s is empty", flag)
-			}
+		if err := refuseEmpty(cmd, "key-file", "host-secret-file", "controller-secret-file", "tls-key-file"); err != nil {
+			return err
 		}
 		if err := o.check(); err != nil {
 			return err

@@ -14,8 +14,9 @@ import (
 
 func (a *app) volumeCommand() *cobra.Command {
 	id := operand{what: "the volume's UUID", shortID: true, complete: a.completing(a.volumeIDs)}
-	return group("volume", "Attach, list and detach remote volumes",
-		a.attachCommand(), a.listVolumesCommand(), a.unlockCommand(id), a.newKeyCommand(),
+	return group("volume", "Attach, list, change and detach remote volumes",
+		a.attachCommand(), a.listVolumesCommand(), a.updateCommand(id), a.unlockCommand(id), a.newKeyCommand(),
+		a.leaf(&cobra.Command{Use: "rescan VOLUME", Short: "Ask the target for a volume's size now, and tell the host"}, id, a.rescanVolume),
 		a.leaf(&cobra.Command{Use: "show VOLUME", Aliases: []string{"get"}, Short: "Describe a volume and its paths"}, id, a.showVolume),
 		a.leaf(&cobra.Command{
 			Use: "detach VOLUME", SuggestFor: []string{"delete", "rm", "remove"},
