@@ -47,21 +47,21 @@ func TestAttachFailures(t *testing.T) {
 		prepare func(*world, *simPort, *Spec)
 		want    error
 	}{
-		"no such id":        {func(_ *world, _ *simPort, s *Spec) { s.ID = volumeID(9) }, ErrNotFound},
-		"empty log":         {func(_ *world, p *simPort, _ *Spec) { p.list() }, ErrNotFound},
-		"no such subsystem": {func(_ *world, p *simPort, s *Spec) { *s = directSpec(p); s.SubNQN = otherNQN }, ErrNotFound},
-		"other subsystem":   {func(_ *world, _ *simPort, s *Spec) { s.SubNQN = otherNQN }, ErrWrongSubsystem},
-		"discovery is down": {func(_ *world, p *simPort, _ *Spec) { p.down = true }, ErrUnreachable},
-		"silence":           {func(_ *world, p *simPort, _ *Spec) { p.silent = true }, ErrUnreachable},
-		"path is down":      {func(_ *world, p *simPort, _ *Spec) { p.list(logEntry(subNQN, "192.0.2.99:4420")) }, ErrUnreachable},
-		"host not allowed":  {func(_ *world, p *simPort, _ *Spec) { p.refusesHost = true }, ErrAuthentication},
-		"metadata":          {func(w *world, _ *simPort, _ *Spec) { w.disk.format.MS = 8 }, ErrUnsupported},
-		"odd block size":    {func(w *world, _ *simPort, _ *Spec) { w.disk.format.LBADS = 11 }, ErrUnsupported},
-		"id used twice":     {func(w *world, _ *simPort, _ *Spec) { w.subsystem.namespaces[2] = newSimNamespace(1) }, ErrUnsupported},
-		"zero id":           {func(_ *world, _ *simPort, s *Spec) { s.ID = [16]byte{} }, ErrInvalid},
-		"no port":           {func(_ *world, _ *simPort, s *Spec) { s.Discovery[0].Address = "192.0.2.1" }, ErrInvalid},
-		"bad source":        {func(_ *world, _ *simPort, s *Spec) { s.Discovery[0].Source = "eth0" }, ErrInvalid},
-		"path with no NQN":  {func(_ *world, _ *simPort, s *Spec) { s.Paths = s.Discovery }, ErrInvalid},
+		"no such id":         {func(_ *world, _ *simPort, s *Spec) { s.ID = volumeID(9) }, ErrNotFound},
+		"empty log":          {func(_ *world, p *simPort, _ *Spec) { p.list() }, ErrNotFound},
+		"no such subsystem":  {func(_ *world, p *simPort, s *Spec) { *s = directSpec(p); s.SubNQN = otherNQN }, ErrNotFound},
+		"unlisted subsystem": {func(_ *world, _ *simPort, s *Spec) { s.SubNQN = otherNQN }, ErrNotFound},
+		"discovery is down":  {func(_ *world, p *simPort, _ *Spec) { p.down = true }, ErrUnreachable},
+		"silence":            {func(_ *world, p *simPort, _ *Spec) { p.silent = true }, ErrUnreachable},
+		"path is down":       {func(_ *world, p *simPort, _ *Spec) { p.list(logEntry(subNQN, "192.0.2.99:4420")) }, ErrUnreachable},
+		"host not allowed":   {func(_ *world, p *simPort, _ *Spec) { p.refusesHost = true }, ErrAuthentication},
+		"metadata":           {func(w *world, _ *simPort, _ *Spec) { w.disk.format.MS = 8 }, ErrUnsupported},
+		"odd block size":     {func(w *world, _ *simPort, _ *Spec) { w.disk.format.LBADS = 11 }, ErrUnsupported},
+		"id used twice":      {func(w *world, _ *simPort, _ *Spec) { w.subsystem.namespaces[2] = newSimNamespace(1) }, ErrUnsupported},
+		"zero id":            {func(_ *world, _ *simPort, s *Spec) { s.ID = [16]byte{} }, ErrInvalid},
+		"no port":            {func(_ *world, _ *simPort, s *Spec) { s.Discovery[0].Address = "192.0.2.1" }, ErrInvalid},
+		"bad source":         {func(_ *world, _ *simPort, s *Spec) { s.Discovery[0].Source = "eth0" }, ErrInvalid},
+		"path with no NQN":   {func(_ *world, _ *simPort, s *Spec) { s.Paths = s.Discovery }, ErrInvalid},
 	} {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, func(t *testing.T, w *world) {

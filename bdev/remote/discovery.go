@@ -14,20 +14,25 @@ import (
 	"github.com/npid-project/npid/tcp"
 )
 
-// discoveryPollInterval serves the discovery services that send no events.
-const discoveryPollInterval = 30 * time.Second
+const (
+	// discoveryPollInterval serves the discovery services that send no events.
+	discoveryPollInterval = 30 * time.Second
+	// suspectInterval is the least time between the reads that failing paths ask for.
+	suspectInterval = time.Second
+)
 
 // discoveryClient follows the discovery logs of one endpoint and its referrals. The fabric's mutex guards it and
 // its services.
 type discoveryClient struct {
 	fabric   *Fabric
-	settings func(Target) Settings
+	settings func(Target) Settings // those of the first volume, for referrals
 	users    int
 	volumes  []*Volume
 
-	services  []*service            // the first is the endpoint itself
-	endpoints map[string][]Endpoint // by subsystem NQN
-	complete  bool                  // every service has given a log
+	services []*service              // the first is the endpoint itself
+	listings map[string][]listing    // by subsystem NQN
+	warned   map[discoveryEntry]bool // the ignored entries that have been logged since the last change
+	complete bool                    // every service has given a log
 }
 
 // service is a persistent connection to one discovery controller.
@@ -35,11 +40,18 @@ type service struct {
 	reconnector
 	discoveryClient *discoveryClient
 	reread          signal
+	suspect         signal // a path has failed
 
 	connected bool
 	log       []discoveryEntry // the last that was read; nil before the first
 	asked     uint64           // counts calls of refresh
 	answered  uint64           // the value of asked when the last read began, or at the last failure
+}
+
+// listing is an address at which some log has a subsystem.
+type listing struct {
+	endpoint Endpoint
+	proven   bool // the discovery endpoint itself listed it, and has authenticated itself
 }
 
 // discoveryEntry is a usable entry of a discovery log.
@@ -74,7 +86,7 @@ func (d *discoveryClient) release() {
 }
 
 func (d *discoveryClient) startService(key connKey, settings Settings) *service {
-	s := &service{discoveryClient: d, reread: newSignal(), asked: 1}
+	s := &service{discoveryClient: d, reread: newSignal(), suspect: newSignal(), asked: 1}
 	s.start(d.fabric, key, settings, s)
 	return s
 }
@@ -108,21 +120,37 @@ func (s *service) serve(ctx context.Context) error {
 		}
 		controller.Close()
 	}()
-	poll := time.NewTicker(discoveryPollInterval)
+	for err == nil {
+		if err = s.read(ctx, controller); err == nil {
+			err = s.awaitChange(ctx, controller)
+		}
+	}
+	if ctx.Err() != nil { // Some discovery services do not survive a host that just goes away.
+		ctx, cancel := context.WithTimeout(s.fabric.ctx, shutdownTimeout)
+		defer cancel()
+		_ = controller.Shutdown(ctx) // The controller is closed even if this fails.
+	}
+	return err
+}
+
+// awaitChange returns when the log that has just been read is due to be read again.
+func (s *service) awaitChange(ctx context.Context, controller *tcp.Controller) error {
+	poll, soonest := time.NewTimer(discoveryPollInterval), time.Now().Add(suspectInterval)
 	defer poll.Stop()
 	for {
-		if err := s.read(ctx, controller); err != nil {
-			return err
-		}
 		select {
+		case <-s.suspect:
+			poll.Reset(time.Until(soonest))
+			continue
 		case <-s.reread:
 		case <-controller.Events():
 		case <-poll.C:
 		case <-controller.Done():
 			return controller.Err()
 		case <-ctx.Done():
-			return nil
+			return ctx.Err()
 		}
+		return nil
 	}
 }
 
@@ -156,20 +184,17 @@ func (s *service) failed() {
 
 // rebuild follows the referrals afresh, and tells each volume whose endpoints have changed.
 func (d *discoveryClient) rebuild() {
-	earlier, wasComplete, unreached := d.endpoints, d.complete, d.services[1:]
-	d.services, d.endpoints, d.complete = []*service{d.services[0]}, map[string][]Endpoint{}, true
+	earlier, wasComplete, unreached := d.listings, d.complete, d.services[1:]
+	d.services, d.listings, d.complete = []*service{d.services[0]}, map[string][]listing{}, true
+	d.warned = map[discoveryEntry]bool{}
 	for i := 0; i < len(d.services); i++ { //nolint:intrange // follow makes the list longer.
 		d.complete = d.complete && d.services[i].log != nil
 		for _, entry := range d.services[i].log {
-			known := d.endpoints[entry.subNQN]
-			switch {
-			case entry.subNQN == "":
+			if entry.subNQN == "" {
 				unreached = d.follow(entry.endpoint, unreached)
-			case (i > 0 || !d.services[0].settings.authenticatesTarget()) && d.skipsAuthentication(entry):
-				d.services[i].reconnector.log.Warn("ignoring a discovered path that the subsystem's keys do not cover",
-					zap.String("listed", entry.subNQN), zap.String("address", entry.endpoint.Address))
-			case len(known) < maxPaths && !slices.Contains(known, entry.endpoint):
-				d.endpoints[entry.subNQN] = append(known, entry.endpoint)
+			} else {
+				proven := i == 0 && d.services[0].settings.authenticatesTarget()
+				d.listings[entry.subNQN] = append(d.listings[entry.subNQN], listing{entry.endpoint, proven})
 			}
 		}
 	}
@@ -177,20 +202,44 @@ func (d *discoveryClient) rebuild() {
 		s.stop()
 	}
 	for _, v := range d.volumes {
-		if subNQN := v.identity.SubNQN; d.complete != wasComplete || !slices.Equal(earlier[subNQN], d.endpoints[subNQN]) {
+		if subNQN := v.identity.SubNQN; d.complete != wasComplete || !slices.Equal(earlier[subNQN], d.listings[subNQN]) {
 			v.choosePaths()
 		}
 	}
 }
 
+// endpointsOf returns the listed addresses of a subsystem that a volume with these settings may use.
+func (d *discoveryClient) endpointsOf(subNQN string, settings func(Target) Settings) (endpoints []Endpoint) {
+	for _, listed := range d.listings[subNQN] {
+		switch entry := (discoveryEntry{subNQN, listed.endpoint}); {
+		case len(endpoints) == maxPaths || slices.Contains(endpoints, listed.endpoint):
+		case listed.proven || !d.skipsAuthentication(entry, settings):
+			endpoints = append(endpoints, listed.endpoint)
+		case !d.warned[entry]:
+			d.warned[entry] = true
+			d.services[0].reconnector.log.Warn("ignoring a discovered path that the subsystem's keys do not cover",
+				zap.String("listed", subNQN), zap.String("address", listed.endpoint.Address))
+		}
+	}
+	return endpoints
+}
+
 // skipsAuthentication reports whether the settings authenticate a subsystem at the discovery endpoint's address,
 // but not at the address in entry. Settings can depend on the address, so a forged log could otherwise turn
 // authentication off.
-func (d *discoveryClient) skipsAuthentication(entry discoveryEntry) bool {
+func (d *discoveryClient) skipsAuthentication(entry discoveryEntry, settings func(Target) Settings) bool {
 	asked := d.services[0].key
-	here := d.settings(Target{asked.hostNQN, entry.subNQN, asked.endpoint.Address})
-	there := d.settings(Target{asked.hostNQN, entry.subNQN, entry.endpoint.Address})
+	here := settings(Target{asked.hostNQN, entry.subNQN, asked.endpoint.Address})
+	there := settings(Target{asked.hostNQN, entry.subNQN, entry.endpoint.Address})
 	return here.authenticatesTarget() && !there.authenticatesTarget()
+}
+
+// keysCover reports whether one of the volume's discovery endpoints could give it a path that was stored. The keys
+// may be newer than the path.
+func (v *Volume) keysCover(stored Endpoint) bool {
+	return slices.ContainsFunc(v.discoveryClients, func(d *discoveryClient) bool {
+		return d.services[0].settings.authenticatesTarget() || !d.skipsAuthentication(discoveryEntry{v.identity.SubNQN, stored}, v.spec.Settings)
+	})
 }
 
 // follow adds the service at endpoint. It reuses one from running if it can, and returns those that are left.

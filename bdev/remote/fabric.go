@@ -18,11 +18,12 @@ import (
 	"github.com/npid-project/npid/poller"
 )
 
-var errClosed = fmt.Errorf("%w: the fabric is closed", ErrUnreachable)
+var (
+	errClosed = fmt.Errorf("%w: the fabric is closed", ErrUnreachable)
+	errNoPath = fmt.Errorf("%w: no path is known", ErrUnreachable)
+)
 
 const (
-	// maxSubsystemHints bounds Fabric.subsystemHints.
-	maxSubsystemHints = 1 << 16
 	// unknownFenceTime is used for an Identity with no FenceTime. It covers a keep-alive timeout of 10 s.
 	unknownFenceTime = 30 * time.Second
 )
@@ -54,8 +55,8 @@ type Fabric struct {
 	volumes          map[[16]byte]*Volume // nil while Attach searches
 	paths            map[connKey][]*path  // those of one key differ in their settings
 	discoveryClients map[connKey][]*discoveryClient
-	discovered       notifier            // a discovery service answered or failed
-	subsystemHints   map[[16]byte]string // the subsystem where each id was last seen
+	discovered       notifier // a discovery service answered or failed
+	hints            hints
 	routesMade       uint64
 }
 
@@ -69,8 +70,8 @@ func NewFabric(config Config) *Fabric {
 	}
 	f := &Fabric{
 		config: config, jitterSeed: rand.Uint64(),
-		volumes: map[[16]byte]*Volume{}, subsystemHints: map[[16]byte]string{},
-		paths: map[connKey][]*path{}, discoveryClients: map[connKey][]*discoveryClient{},
+		volumes: map[[16]byte]*Volume{},
+		paths:   map[connKey][]*path{}, discoveryClients: map[connKey][]*discoveryClient{},
 	}
 	f.ctx, f.cancel = context.WithCancel(context.Background())
 	for index, p := range config.Pollers {
@@ -101,7 +102,7 @@ func (f *Fabric) Attach(ctx context.Context, spec Spec) (*Volume, error) {
 	f.mu.Lock()
 	var v *Volume
 	if err == nil {
-		v = f.open(spec, found.identity())
+		v, err = f.openFound(spec, found)
 	}
 	search.release()
 	if err == nil {
@@ -215,43 +216,68 @@ func (f *Fabric) newVolume(spec Spec, identity Identity) *Volume {
 	}
 	if len(spec.Discovery) > 0 {
 		for _, endpoint := range identity.Discovered {
-			v.addPath(endpoint.canonical())
+			if v.keysCover(endpoint) {
+				v.addPath(endpoint.canonical())
+			}
 		}
+	}
+	if identity.Serial == "" && len(identity.Admitted) == 0 && len(spec.Paths) > 0 {
+		v.identity.Admitted = spec.Paths[:1] // The first release stored neither, so go by the operator's order.
 	}
 	v.choosePaths()
 	return v
 }
 
-func (found lookupResult) identity() Identity {
-	ns, s, key := found.namespace, found.session, found.path.key
-	id := Identity{
-		SubNQN: key.subNQN, NGUID: ns.nguid, UUID: ns.uuid, EUI64: ns.eui64, BlockBytes: 1 << ns.format.LBADS,
-		WriteZeroes: s.writeZeroes, Deallocate: s.deallocate, Discovered: []Endpoint{key.endpoint},
+// openFound opens the namespace that a search has found, unless it is open under its other id.
+func (f *Fabric) openFound(spec Spec, found lookupResult) (*Volume, error) {
+	identity := found.identity()
+	if other := f.openAs(&identity); other != nil {
+		return nil, fmt.Errorf("%w: %s is another id of volume %s", ErrInUse, uuid.UUID(spec.ID), other)
 	}
-	id.update(ns, s)
-	return id
+	v := f.open(spec, identity)
+	v.provisional = true
+	return v, nil
 }
 
-// awaitRoute waits until a path is live, or all have failed.
+func (found lookupResult) identity() Identity {
+	ns, s, key := found.namespace, found.session, found.path.key
+	return Identity{
+		SubNQN: key.subNQN, NGUID: ns.nguid, UUID: ns.uuid, EUI64: ns.eui64, BlockBytes: 1 << ns.format.LBADS,
+		WriteZeroes: s.writeZeroes, Deallocate: s.deallocate, Discovered: []Endpoint{key.endpoint},
+		Serial: s.serial(), Admitted: []Endpoint{key.endpoint}, FenceTime: s.fenceTime,
+		NSID: ns.nsid, Blocks: ns.blocks, Geometry: ns.geometry, ReadOnly: ns.readOnly, WriteCache: s.writeCache,
+	}
+}
+
+// awaitRoute waits until a path speaks for the volume, or none is connecting. It fails if none is live.
 func (v *Volume) awaitRoute(ctx context.Context) error {
-	for {
+	for !slices.ContainsFunc(v.volumePaths, (*volumePath).speaks) {
 		var failures []error
+		var live, settled int
 		for _, vp := range v.volumePaths {
-			switch status := vp.status(); status.State {
-			case PathLive:
-				return nil
-			case PathDown, PathRefused:
+			switch status := vp.status(); {
+			case status.State == PathDown, status.State == PathRefused:
 				failures = append(failures, status.Err)
-			case PathConnecting:
+			case status.State == PathLive && vp.checked:
+				live++
+			default:
+				continue
 			}
+			settled++
 		}
-		if len(failures) == len(v.volumePaths) {
-			return mostRelevant(failures)
+		if settled == len(v.volumePaths) && live == 0 {
+			return cmp.Or(mostRelevant(failures), errNoPath)
 		}
-		if err := v.fabric.await(ctx, &v.updated); err != nil {
+		if settled == len(v.volumePaths) {
+			break
+		}
+		if err := v.fabric.await(ctx, &v.updated); err != nil && live > 0 {
+			break
+		} else if err != nil {
 			return fmt.Errorf("%w: no path to volume %s is ready: %w", ErrUnreachable, v, err)
 		}
 	}
+	return nil
 }
 
 // await releases the mutex until n is broadcast.
@@ -273,15 +299,4 @@ func (f *Fabric) wakePollers() {
 	for _, g := range f.pollGroups {
 		g.wake()
 	}
-}
-
-// recordHint remembers the subsystem in which an id was seen. A later Attach that names no subsystem tries that
-// one first.
-func (f *Fabric) recordHint(id [16]byte, subNQN string) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if len(f.subsystemHints) == maxSubsystemHints {
-		clear(f.subsystemHints)
-	}
-	f.subsystemHints[id] = subNQN
 }

@@ -131,6 +131,13 @@ func (c *namespaceCache) identify(ctx context.Context, nsid uint32) (*namespace,
 	return ns, nil
 }
 
+// has reports whether id was on this controller when it was last looked at.
+func (c *namespaceCache) has(id [16]byte) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(c.byID[id]) > 0
+}
+
 // ids returns the distinct identifiers that a volume can be named by.
 func (ns *namespace) ids() [][16]byte {
 	ids := slices.Compact([][16]byte{ns.nguid, ns.uuid})

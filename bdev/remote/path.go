@@ -43,7 +43,7 @@ func (p *path) release() {
 	}
 	p.stop()
 	if removeFrom(p.fabric.paths, p.key, p); len(p.fabric.paths) == 0 {
-		clear(p.fabric.subsystemHints)
+		p.fabric.hints = hints{}
 	}
 }
 
@@ -87,9 +87,11 @@ func (p *path) failed() {
 	p.session = nil
 	p.settled.broadcast()
 	for _, vp := range p.volumePaths {
+		lost := vp.route != nil
 		vp.dropRoute()
 		vp.checked, vp.refusal = false, nil
 		vp.volume.publish()
+		vp.volume.pathFailed(lost)
 	}
 }
 
@@ -101,7 +103,7 @@ func (p *path) lookUp(ctx context.Context, id [16]byte) lookupResult {
 			break
 		}
 		if result.namespace, result.err = result.session.namespaceCache.find(ctx, id, 0, true); result.err == nil {
-			_, result.err = result.namespace.blockBytes()
+			result.err = result.namespace.checkAttach()
 		}
 		if result.err == nil {
 			break

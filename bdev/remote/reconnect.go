@@ -168,7 +168,10 @@ func (rc *reconnector) connect(ctx context.Context, queues int, notices uint32) 
 		dial = binding.DialContext
 	}
 	var local, remote *net.TCPAddr // set by the first dial, which the others follow
-	s := &rc.settings
+	s := rc.settings
+	if rc.key.subNQN == nvme.DiscoveryNQN { // Digests are optional, and a discovery service carries no blocks.
+		s.HeaderDigest, s.DataDigest = max(s.HeaderDigest, tcp.DigestPreferred), max(s.DataDigest, tcp.DigestPreferred)
+	}
 	controller, err := tcp.Connect(ctx, tcp.Options{
 		Address: rc.key.endpoint.Address, SubNQN: rc.key.subNQN,
 		HostNQN: rc.key.hostNQN, HostID: cmp.Or(s.HostID, hostIDOf(rc.key.hostNQN)),

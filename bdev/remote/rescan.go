@@ -12,7 +12,9 @@ func (v *Volume) Rescan(ctx context.Context) error {
 	f := v.fabric
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	v.rereadDiscovery()
+	for _, d := range v.discoveryClients {
+		d.refresh()
+	}
 	wanted := map[*volumePath]uint64{}
 	for _, vp := range v.volumePaths {
 		vp.rescansAsked++
@@ -28,15 +30,18 @@ func (v *Volume) Rescan(ctx context.Context) error {
 			return fmt.Errorf("%w: a path to volume %s has not answered: %w", ErrUnreachable, v, err)
 		}
 	}
-	if len(v.volumePaths) == 0 {
-		return fmt.Errorf("%w: no path is known", ErrUnreachable)
-	}
 	return v.awaitRoute(ctx)
 }
 
-// rereadDiscovery has the volume's discovery logs read again, without waiting for that.
-func (v *Volume) rereadDiscovery() {
+// pathFailed has the discovery logs read again if the volume has lost a path, and for as long as it has none to
+// use. The target may have moved, and not every service sends events.
+func (v *Volume) pathFailed(lost bool) {
+	if !lost && slices.ContainsFunc(v.volumePaths, (*volumePath).usable) {
+		return
+	}
 	for _, d := range v.discoveryClients {
-		d.refresh()
+		for _, s := range d.services {
+			s.suspect.raise()
+		}
 	}
 }

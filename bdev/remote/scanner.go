@@ -56,8 +56,10 @@ type validation struct {
 	rescansAsked    uint64
 	thorough        bool // Rescan asked for it, so no cache is trusted
 
-	namespace *namespace
-	refusal   error
+	namespace     *namespace
+	refusal       error
+	rival         *session // see confirmRival
+	rivalAnswered bool
 }
 
 func newScanner(p *path, s *session) *scanner {
@@ -219,6 +221,9 @@ func (sc *scanner) validate(ctx context.Context, i *validation) (err error) {
 		i.namespace, i.refusal = nil, sc.path.explain(err)
 		return nil
 	}
+	if err == nil && i.route == nil {
+		sc.confirmRival(ctx, i)
+	}
 	return err
 }
 
@@ -252,6 +257,16 @@ func (sc *scanner) apply(i *validation) {
 	if vp.removed {
 		return
 	}
+	if i.namespace != nil && vp.route == nil {
+		decided, refusal := sc.admit(i)
+		if !decided {
+			vp.checked, vp.refusal = false, nil
+			return
+		}
+		if refusal != nil {
+			i.namespace, i.refusal = nil, sc.path.explain(refusal)
+		}
+	}
 	if i.refusal != nil && vp.refusal == nil {
 		sc.path.log.Warn("namespace refused", zap.Stringer("volume", v), zap.Error(i.refusal))
 		sc.scheduleRescan(firstRescanInterval)
@@ -265,8 +280,8 @@ func (sc *scanner) apply(i *validation) {
 			vp.route = sc.session.newRoute(i.namespace.nsid, v.blockBytes)
 			vp.route.limits = newCommandLimits(sc.limits, v.blockBytes)
 		}
-		vp.route.ana.Store(uint32(sc.stateOf(i.namespace)))
-		v.identity.update(i.namespace, sc.session)
+		vp.setANA(sc.stateOf(i.namespace))
+		v.identity.FenceTime = max(v.identity.FenceTime, sc.session.fenceTime)
 	}
 	if i.suspectFailures > 0 {
 		i.route.suspectFailures.Add(-i.suspectFailures)
@@ -284,7 +299,7 @@ func (sc *scanner) updateAll(newHealth bool) error {
 		}
 		state := sc.stateOf(vp.namespace)
 		changing = changing || state == ANAChange
-		if ANAState(vp.route.ana.Swap(uint32(state))) != state || newHealth {
+		if vp.setANA(state) || newHealth {
 			vp.volume.choosePaths()
 		}
 	}

@@ -6,8 +6,18 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
+	"time"
 
 	"github.com/google/uuid"
+)
+
+const (
+	// subsystemPatience is how long a search that has found its id waits for a subsystem that might have it too.
+	subsystemPatience = 2 * time.Second
+	// pathPatience is how long it waits for a path that is listed earlier. The path that it settles on is the
+	// volume's own, if the paths turn out to be unrelated.
+	pathPatience = 100 * time.Millisecond
 )
 
 // search finds the namespace for one Attach.
@@ -19,8 +29,14 @@ type search struct {
 
 	paths    map[connKey]*path // those tried so far; kept open until the volume has its own reference
 	results  chan lookupResult
-	pending  int
+	order    []*path // as listed
+	pending  []*path
+	found    []lookupResult
 	failures []lookupResult
+
+	answered   map[string]bool // the subsystems that have said whether they have the id
+	lastAnswer time.Time
+	everywhere bool // hints rule nothing out any more
 }
 
 // lookupResult is the outcome of looking for the namespace on one path.
@@ -34,7 +50,7 @@ type lookupResult struct {
 func (f *Fabric) newSearch(spec *Spec) *search {
 	return &search{
 		fabric: f, spec: spec, discoveryClients: f.acquireDiscoveryClients(spec),
-		paths: map[connKey]*path{}, results: make(chan lookupResult),
+		paths: map[connKey]*path{}, results: make(chan lookupResult), answered: map[string]bool{},
 	}
 }
 
@@ -47,85 +63,134 @@ func (s *search) release() {
 	}
 }
 
-// run looks where the volume should be, and only then connects to every other subsystem.
+// run looks in the subsystem that the spec names. If it names none, the volume must be in just one.
 func (s *search) run(ctx context.Context) (lookupResult, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	named := s.spec.SubNQN
-	if named == "" {
-		if likely := s.likelySubsystem(); likely != "" {
-			if found, err := s.within(ctx, likely); err == nil {
-				return found, nil
+	if err := s.collect(ctx); err != nil {
+		if errors.Is(err, ErrNotFound) && named != "" {
+			if other := s.fabric.seenElsewhere(s.spec); other != "" {
+				err = fmt.Errorf("%w: %s is in %s, not in %s", ErrWrongSubsystem, uuid.UUID(s.spec.ID), other, named)
 			}
 		}
-		return s.within(ctx, "")
+		return lookupResult{}, err
 	}
-	found, err := s.within(ctx, named)
-	if !errors.Is(err, ErrNotFound) {
-		return found, err
+	if subsystems := s.foundIn(); len(subsystems) > 1 {
+		return lookupResult{}, fmt.Errorf("%w: the id %s is ambiguous, since it is in %s; name the subsystem",
+			ErrInvalid, uuid.UUID(s.spec.ID), strings.Join(subsystems, " and in "))
 	}
-	if other, missing := s.within(ctx, ""); missing == nil {
-		if other.path.key.subNQN == named {
-			return other, nil
-		}
-		return lookupResult{}, fmt.Errorf("%w: %s is in %s, not in %s", ErrWrongSubsystem, uuid.UUID(s.spec.ID), other.path.key.subNQN, named)
-	}
-	return lookupResult{}, err
+	return slices.MinFunc(s.found, func(a, b lookupResult) int { return slices.Index(s.order, a.path) - slices.Index(s.order, b.path) }), nil
 }
 
-func (s *search) likelySubsystem() string {
-	s.fabric.mu.Lock()
-	defer s.fabric.mu.Unlock()
-	return s.fabric.subsystemHints[s.spec.ID]
+func (s *search) foundIn() (subsystems []string) {
+	for _, found := range s.found {
+		subsystems = append(subsystems, found.path.key.subNQN)
+	}
+	slices.Sort(subsystems)
+	return slices.Compact(subsystems)
 }
 
-// within tries all paths to a subsystem at once, or to any if subNQN is empty, as discovery reveals them.
-func (s *search) within(ctx context.Context, subNQN string) (lookupResult, error) {
+// collect tries all paths at once, as discovery reveals them. It succeeds once one has the namespace, and the others
+// that matter have answered or have had their time.
+func (s *search) collect(ctx context.Context) error {
 	for {
-		discovered, err := s.advance(ctx, subNQN)
-		if err != nil {
-			return lookupResult{}, err
+		discovered, patience, err := s.advance(ctx)
+		if err != nil || len(s.found) > 0 && patience == 0 {
+			return err
+		}
+		var enough <-chan time.Time
+		if len(s.found) > 0 {
+			if deadline, ok := ctx.Deadline(); ok {
+				patience = min(patience, time.Until(deadline)/2)
+			}
+			enough = time.After(time.Until(s.lastAnswer.Add(patience)))
 		}
 		select {
 		case result := <-s.results:
-			s.pending--
-			if result.err == nil {
-				return result, nil
-			}
-			s.failures = append(s.failures, result)
+			s.record(result)
 		case <-discovered:
+		case <-enough:
+			return nil
 		case <-ctx.Done():
-			return lookupResult{}, fmt.Errorf("%w: no answer about volume %s: %w", ErrUnreachable, uuid.UUID(s.spec.ID), ctx.Err())
+			return fmt.Errorf("%w: no answer about volume %s: %w", ErrUnreachable, uuid.UUID(s.spec.ID), ctx.Err())
 		}
 	}
 }
 
-// advance starts a look-up on each new path. It fails if there is nothing left to wait for.
-func (s *search) advance(ctx context.Context, subNQN string) (discovered <-chan struct{}, err error) {
+func (s *search) record(result lookupResult) {
+	s.pending, s.lastAnswer = without(s.pending, result.path), time.Now()
+	key := result.path.key
+	if result.err == nil {
+		s.found, s.answered[key.subNQN] = append(s.found, result), true
+		return
+	}
+	s.failures = append(s.failures, result)
+	if errors.Is(result.err, ErrNotFound) && result.session != nil {
+		s.answered[key.subNQN] = true
+		s.fabric.recordScan(key)
+	}
+}
+
+// advance starts a look-up on each new path. It fails if there is nothing left to wait for. Once the namespace is
+// found, patience is how long to wait for the next answer.
+func (s *search) advance(ctx context.Context) (discovered <-chan struct{}, patience time.Duration, err error) {
 	f := s.fabric
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.ctx.Err() != nil {
-		return nil, errClosed
+		return nil, 0, errClosed
 	}
+	s.tryListed(ctx)
+	if len(s.found) > 0 {
+		return f.discovered.next(), s.patience(), nil
+	}
+	if len(s.pending) == 0 && !s.everywhere {
+		s.everywhere = true
+		s.tryListed(ctx)
+	}
+	if len(s.pending) == 0 && s.logsAreFresh() {
+		return nil, 0, s.bestError(s.spec.SubNQN)
+	}
+	return f.discovered.next(), 0, nil
+}
+
+func (s *search) tryListed(ctx context.Context) {
 	for _, endpoint := range s.spec.Paths {
 		s.try(ctx, s.spec.SubNQN, endpoint)
 	}
 	for _, d := range s.discoveryClients {
-		subsystems := []string{subNQN}
-		if subNQN == "" {
-			subsystems = slices.Sorted(maps.Keys(d.endpoints))
+		subsystems := []string{s.spec.SubNQN}
+		if s.spec.SubNQN == "" {
+			subsystems = slices.DeleteFunc(slices.Sorted(maps.Keys(d.listings)), func(listed string) bool {
+				return !s.everywhere && s.fabric.hints.rulesOut(s.spec, listed)
+			})
 		}
 		for _, listed := range subsystems {
-			for _, endpoint := range d.endpoints[listed] {
+			for _, endpoint := range d.endpointsOf(listed, s.spec.Settings) {
 				s.try(ctx, listed, endpoint)
 			}
 		}
 	}
-	if s.pending == 0 && s.logsAreFresh() {
-		return nil, s.bestError(subNQN)
+}
+
+func (s *search) patience() time.Duration {
+	unheard := func(d *discoveryClient) bool {
+		return slices.ContainsFunc(d.services, func(service *service) bool { return service.answered == 0 })
 	}
-	return f.discovered.next(), nil
+	if s.spec.SubNQN == "" && slices.ContainsFunc(s.discoveryClients, unheard) ||
+		slices.ContainsFunc(s.pending, func(p *path) bool { return !s.answered[p.key.subNQN] }) {
+		return subsystemPatience
+	}
+	for _, p := range s.order {
+		if slices.Contains(s.pending, p) {
+			return pathPatience
+		}
+		if slices.ContainsFunc(s.found, func(found lookupResult) bool { return found.path == p }) {
+			break
+		}
+	}
+	return 0
 }
 
 func (s *search) logsAreFresh() bool {
@@ -139,12 +204,12 @@ func (s *search) logsAreFresh() bool {
 
 func (s *search) try(ctx context.Context, subNQN string, endpoint Endpoint) {
 	key := connKey{s.spec.HostNQN, subNQN, endpoint}
-	if s.paths[key] != nil {
+	if s.paths[key] != nil || slices.Contains(s.spec.Disabled, endpoint) {
 		return
 	}
 	p := s.fabric.acquirePath(key, s.spec.Settings)
 	s.paths[key] = p
-	s.pending++
+	s.order, s.pending = append(s.order, p), append(s.pending, p)
 	s.fabric.running.Go(func() {
 		result := p.lookUp(ctx, s.spec.ID)
 		select {

@@ -27,6 +27,10 @@ type Settings struct {
 	// a target that ends a lost controller's commands sooner by itself.
 	FenceTime time.Duration
 
+	// TrustPaths admits a path whose subsystem looks unrelated to the volume's: it has another serial number, the
+	// same controller id, or an unshared namespace. Set it only for targets that share their storage.
+	TrustPaths bool
+
 	// The rest are as in tcp.Options.
 	HeaderDigest   tcp.DigestPolicy
 	DataDigest     tcp.DigestPolicy

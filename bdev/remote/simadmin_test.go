@@ -23,7 +23,11 @@ type simPort struct {
 	anaLogState  ANAState // if set, what the log says in spite of ana
 	identify     func(*nvme.IdentifyController)
 	maxQueues    int
-	smart        nvme.SMARTLog
+	firstID      uint16 // of its controllers
+	limits       nvme.IdentifyNVMController
+	// describe may change what this port says of a namespace.
+	describe func(*nvme.IdentifyNamespace)
+	smart    nvme.SMARTLog
 	// intercept may change what becomes of an I/O command.
 	intercept func(*simCommand)
 
@@ -42,6 +46,7 @@ type simNamespace struct {
 	nguid, uuid [16]byte
 	format      nvme.LBAFormat
 	data        []byte
+	commandSet  uint8
 }
 
 type simController struct {
@@ -125,12 +130,12 @@ func (c *simConn) connect(command *nvme.Command, wire []byte) (nvme.Status, uint
 	_ = nvme.Unmarshal(wire, &data)
 	p, name := c.port, nvme.Text(data.SUBNQN[:])
 	if c.qid = uint16(command.CDW10 >> 16); c.qid != 0 {
-		if c.controller = p.controllers[data.CNTLID]; !c.controller.alive() {
+		if c.controller = p.controllers[data.CNTLID-p.firstID]; !c.controller.alive() {
 			return nvme.ConnectInvalidParameters, 0
 		}
 		return nvme.Success, 0
 	}
-	controller := &simController{port: p, id: uint16(len(p.controllers)), admin: c, keepAlive: time.Duration(command.CDW12) * time.Millisecond}
+	controller := &simController{port: p, id: p.firstID + uint16(len(p.controllers)), admin: c, keepAlive: time.Duration(command.CDW12) * time.Millisecond}
 	if at := slices.IndexFunc(p.subsystems, func(s *simSubsystem) bool { return s.nqn == name }); at >= 0 {
 		controller.subsystem = p.subsystems[at]
 	} else if name != nvme.DiscoveryNQN {
@@ -145,8 +150,9 @@ func (c *simConn) connect(command *nvme.Command, wire []byte) (nvme.Status, uint
 		IOCCSZ: (nvme.CommandBytes + 4096) / 16, NN: 0xfffffffe, NANAGRPID: 0xfffffffe, ANATT: 4,
 	}
 	copy(controller.identity.SUBNQN[:], name)
-	if p.ana != 0 {
-		controller.identity.CMIC = cmicReportsANA
+	nvme.PutASCII(controller.identity.SN[:], "ORIGINAL")
+	if controller.identity.CMIC = cmicManyControllers; p.ana != 0 {
+		controller.identity.CMIC |= cmicReportsANA
 	}
 	if p.identify != nil {
 		p.identify(&controller.identity)
@@ -204,16 +210,21 @@ func (c *simController) identify(cns uint8, nsid uint32) (data []byte) {
 		return nvme.Marshal(&c.identity)
 	}
 	switch ns := c.subsystem.namespaces[nsid]; {
+	case cns == nvme.CNSCommandSetController:
+		return nvme.Marshal(&c.port.limits)
 	case cns == nvme.CNSActiveNamespaces:
 		return appendNSIDs(nil, slices.DeleteFunc(c.active(), func(active uint32) bool { return active <= nsid }))
 	case ns == nil:
 		return nil
 	case cns == nvme.CNSNamespace:
-		id := nvme.IdentifyNamespace{NSZE: uint64(len(ns.data) >> ns.format.LBADS), NGUID: ns.nguid, ANAGRPID: 1}
+		id := nvme.IdentifyNamespace{NSZE: uint64(len(ns.data) >> ns.format.LBADS), NGUID: ns.nguid, ANAGRPID: 1, NMIC: nmicShared}
 		id.LBAF[0] = ns.format
+		if c.port.describe != nil {
+			c.port.describe(&id)
+		}
 		return nvme.Marshal(&id)
 	default:
-		return append([]byte{nvme.DescriptorUUID, 16, 0, 0}, ns.uuid[:]...)
+		return append([]byte{nvme.DescriptorCommandSet, 1, 0, 0, ns.commandSet, nvme.DescriptorUUID, 16, 0, 0}, ns.uuid[:]...)
 	}
 }
 

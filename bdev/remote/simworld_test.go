@@ -104,6 +104,7 @@ func (w *world) newPort() *simPort {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	p := &simPort{address: fmt.Sprintf("192.0.2.%d:4420", len(w.ports)+1), subsystems: []*simSubsystem{w.subsystem}}
+	p.firstID = uint16(len(w.ports) * 2000)
 	w.ports[p.address] = p
 	return p
 }

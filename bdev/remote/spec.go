@@ -180,6 +180,11 @@ type Identity struct {
 	EUI64      [8]byte  `json:"eui64"`
 	BlockBytes int      `json:"block_bytes"`
 
+	// These keep a copy of the target from becoming a path.
+	Serial   string     `json:"serial,omitempty"`   // of the subsystem
+	Admitted []Endpoint `json:"admitted,omitempty"` // the paths found to be in it, oldest first
+	Excluded []Endpoint `json:"excluded,omitempty"` // those found not to be, in spite of their serial number
+
 	// The rest is as last seen.
 	NSID        uint32        `json:"nsid"`
 	Blocks      uint64        `json:"blocks"`

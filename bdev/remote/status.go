@@ -117,7 +117,7 @@ func (v *Volume) Status() Status {
 	}
 	status.State, status.Err = summarize(status.Paths)
 	if len(status.Paths) == 0 {
-		status.State, status.Err = Offline, fmt.Errorf("%w: no path is known", ErrUnreachable)
+		status.State, status.Err = Offline, errNoPath
 	}
 	status.Paths = append(status.Paths, v.drainingPaths()...)
 	return status

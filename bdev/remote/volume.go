@@ -40,6 +40,7 @@ type Volume struct {
 	unreported       bool // spec.Changed has yet to hear of a change
 	reporting        bool
 	closed           bool
+	provisional      bool // the identity is from Attach's search, which may have asked a standby
 }
 
 // volumePath is one volume's state on one of its paths.
@@ -49,6 +50,8 @@ type volumePath struct {
 	removed bool
 	// rescansAsked counts calls of Rescan. rescansDone is its value when the last finished validation began.
 	rescansAsked, rescansDone uint64
+	agreedBlocks              uint64 // the volume's size when this path last gave the same
+	deferred                  bool   // see waitsForAdmitted
 
 	// For the path's present session:
 	checked   bool
@@ -108,6 +111,8 @@ func (v *Volume) Identity() Identity {
 	v.fabric.mu.Lock()
 	defer v.fabric.mu.Unlock()
 	identity := v.identity
+	// Empty lists come back from JSON as nil.
+	identity.Admitted, identity.Excluded = append([]Endpoint(nil), identity.Admitted...), append([]Endpoint(nil), identity.Excluded...)
 	if identity.FenceTime == 0 || time.Now().Before(v.predecessorGone) {
 		identity.FenceTime = max(identity.FenceTime, v.predecessorFence)
 	}
@@ -136,18 +141,24 @@ func (v *Volume) addPath(endpoint Endpoint) {
 	}
 }
 
-// choosePaths adds the paths that discovery lists. It drops one that is no
-// longer listed only when another is ready to take its I/O.
-func (v *Volume) choosePaths() {
-	wanted, complete := slices.Clone(v.spec.Paths), true
+// wantedEndpoints returns the paths that the spec and discovery give, and whether every service has given a log.
+func (v *Volume) wantedEndpoints() (wanted []Endpoint, complete bool) {
+	wanted, complete = slices.Clone(v.spec.Paths), true
 	for _, d := range v.discoveryClients {
 		complete = complete && d.complete
-		for _, endpoint := range d.endpoints[v.identity.SubNQN] {
+		for _, endpoint := range d.endpointsOf(v.identity.SubNQN, v.spec.Settings) {
 			if len(wanted) < maxPaths && !slices.Contains(wanted, endpoint) {
 				wanted = append(wanted, endpoint)
 			}
 		}
 	}
+	return wanted, complete
+}
+
+// choosePaths adds the paths that discovery lists. It drops one that is no
+// longer listed only when another is ready to take its I/O.
+func (v *Volume) choosePaths() {
+	wanted, complete := v.wantedEndpoints()
 	for _, endpoint := range wanted {
 		v.addPath(endpoint)
 	}
@@ -179,6 +190,8 @@ func (vp *volumePath) dropRoute() {
 
 // publish shows the state of the volume's paths to the pollers and to the volume's owner.
 func (v *Volume) publish() {
+	v.reviewAdmitted()
+	v.describe()
 	id := &v.identity
 	info := bdev.Info{
 		BlockBytes: id.BlockBytes, Blocks: id.Blocks, Geometry: id.Geometry, ReadOnly: id.ReadOnly,
@@ -188,6 +201,8 @@ func (v *Volume) publish() {
 	for _, vp := range slices.Concat(v.volumePaths, v.retired) {
 		if vp.route != nil {
 			routes = append(routes, vp.route)
+		}
+		if vp.usable() {
 			info.CriticalWarning |= vp.route.session.health.warning
 			info.TemperatureKelvin = max(info.TemperatureKelvin, vp.route.session.health.kelvin)
 		}
@@ -215,13 +230,6 @@ func (v *Volume) report() {
 		}
 		v.spec.Changed(v)
 	}
-}
-
-// update records what a session says of the volume. It leaves the identifiers and the block size alone.
-func (id *Identity) update(ns *namespace, s *session) {
-	id.NSID, id.Blocks, id.ReadOnly, id.Geometry = ns.nsid, ns.blocks, ns.readOnly, ns.geometry
-	id.WriteCache = id.WriteCache || s.writeCache
-	id.FenceTime = max(id.FenceTime, s.fenceTime)
 }
 
 // Hold puts a write fence on the whole volume, as Restore does when fenced is set. Call it on a restored volume if
