@@ -18,7 +18,9 @@ type simPort struct {
 	generation uint64
 
 	down, silent bool
+	dialTime     time.Duration
 	refusesHost  bool
+	bare         bool     // it has no digests, features or events
 	ana          ANAState // zero for a target without ANA
 	anaLogState  ANAState // if set, what the log says in spite of ana
 	identify     func(*nvme.IdentifyController)
@@ -165,6 +167,10 @@ func (c *simConn) connect(command *nvme.Command, wire []byte) (nvme.Status, uint
 func (c *simController) execute(command *nvme.Command) {
 	c.port.admin = append(c.port.admin, *command)
 	status, result, data := nvme.Success, uint64(0), []byte(nil)
+	if c.port.bare && command.Opcode != nvme.OpFabrics && command.Opcode != nvme.AdminIdentify && command.Opcode != nvme.AdminGetLogPage && command.Opcode != nvme.AdminKeepAlive {
+		c.admin.respond(command.CID, nvme.InvalidOpcode|nvme.DoNotRetry, 0)
+		return
+	}
 	switch command.Opcode {
 	case nvme.OpFabrics:
 		result = c.property(command)

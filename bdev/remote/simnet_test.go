@@ -40,6 +40,7 @@ type simConn struct {
 }
 
 func (w *world) dial(ctx context.Context, _, address string) (net.Conn, error) {
+	time.Sleep(w.dialTime(address))
 	w.mu.Lock()
 	if resolved, isName := w.names[address]; isName {
 		address = resolved
@@ -182,4 +183,13 @@ func (s simSocket) Writev(buffers [][]byte) (total int, err error) {
 		}
 	}
 	return total, nil
+}
+
+func (w *world) dialTime(address string) time.Duration {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if p := w.ports[address]; p != nil {
+		return p.dialTime
+	}
+	return 0
 }

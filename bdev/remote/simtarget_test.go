@@ -43,6 +43,9 @@ func (c *simConn) receive() bool {
 	case pdu.TypeICReq:
 		request, _ := pdu.ParseICReq(wire)
 		response := pdu.ICResp{HeaderDigest: request.HeaderDigest, DataDigest: request.DataDigest, MaxH2CData: 4096}
+		if c.port.bare {
+			response.HeaderDigest, response.DataDigest = false, false
+		}
 		answer := make([]byte, pdu.ICBytes)
 		response.Put(answer)
 		c.rx, c.tx = pdu.Framings(request, response)
