@@ -3,7 +3,6 @@ package hostmem
 import (
 	"fmt"
 	"math"
-	"os"
 
 	"golang.org/x/sys/unix"
 )
@@ -38,63 +37,63 @@ func (m *Mapping) check() error {
 	return nil
 }
 
-// Range is a mapping in this process. It keeps no descriptor, so its FD is -1.
+// Range is a mapping in this process. Its FD is -1: see File.
 type Range struct {
 	Mapping
 	ID uint64 // for the owner's use
 
-	data  []byte // nil without a file
-	whole []byte // data, rounded out to the pages of its file
-	inode uint64
+	file *file  // or nil
+	data []byte // its part of the file
 }
 
-// Open checks a mapping, and maps its file if it has one. It may block. An error wraps the errno that fits it.
-func Open(m Mapping) (*Range, error) {
-	if err := m.check(); err != nil {
-		return nil, err
-	}
-	r := &Range{Mapping: m}
-	if r.FD = -1; m.FD < 0 {
-		r.Offset = 0
-		return r, nil
-	}
-	var stat unix.Stat_t
-	var fs unix.Statfs_t
-	if unix.Fstat(m.FD, &stat) != nil || unix.Fstatfs(m.FD, &fs) != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG {
-		return nil, fmt.Errorf("its descriptor is no regular file: %w", unix.EBADF)
-	}
-	page := uint64(os.Getpagesize())
-	if fs.Type == unix.HUGETLBFS_MAGIC {
-		page = uint64(fs.Bsize)
-	}
-	protection := unix.PROT_READ
-	if m.Writable {
-		protection |= unix.PROT_WRITE
-	}
-	skip := m.Offset % page
-	length := (skip + m.Size + page - 1) / page * page
-	whole, err := unix.Mmap(m.FD, int64(m.Offset-skip), int(length), protection, unix.MAP_SHARED)
-	if err != nil {
-		return nil, fmt.Errorf("mmap: %w", err)
-	}
-	_ = unix.Madvise(whole, unix.MADV_DONTDUMP) // Keep a tenant's memory out of our core file.
-	r.whole, r.data, r.inode = whole, whole[skip:skip+m.Size], stat.Ino
-	return r, nil
-}
+// File returns the name that Files gave the range's file, and a descriptor that lasts as long as the range. It must be Shared.
+func (r *Range) File() (name uint64, fd int) { return r.file.name, r.file.fd }
 
-// Close unmaps the range. It may block.
+// Close lets go of the range's file. It may block.
 func (r *Range) Close() {
-	if r.whole != nil {
-		_ = unix.Munmap(r.whole)
+	if r.file != nil {
+		r.file.owner.release(r.file)
 	}
+}
+
+// TryClose is Close that never blocks. It does nothing, and says so, for the last range of a file.
+func (r *Range) TryClose() bool {
+	if r.file == nil {
+		return true
+	}
+	count := r.file.ranges.Load()
+	return count > 1 && r.file.ranges.CompareAndSwap(count, count-1)
+}
+
+// part returns a range of its own for the addresses from first to last.
+func (r *Range) part(first, last uint64) *Range {
+	p, skip := *r, first-r.Address
+	p.Address, p.Size = first, last-first+1
+	if r.file != nil {
+		r.file.ranges.Add(1)
+		p.Offset, p.data = r.Offset+skip, r.data[skip:skip+p.Size]
+	}
+	return &p
+}
+
+// Overlaps reports whether the range has any of the size bytes at address.
+func (r *Range) Overlaps(address, size uint64) bool {
+	return address-r.Address < r.Size || r.Address-address < size
 }
 
 // Shared reports whether the range has a file. Without one it only occupies its addresses.
 func (r *Range) Shared() bool { return r.data != nil }
 
 // Equal reports whether both ranges map the same part of the same file in the same way.
-func (r *Range) Equal(other *Range) bool {
-	return r.Mapping == other.Mapping && r.inode == other.inode && r.Shared() == other.Shared()
+func (r *Range) Equal(other *Range) bool { return r.Size == other.Size && r.Includes(other) }
+
+// Includes reports whether part is all or some of the range, mapped in the same way.
+func (r *Range) Includes(part *Range) bool {
+	if part.Address < r.Address || part.last() > r.last() ||
+		part.Readable != r.Readable || part.Writable != r.Writable || part.Shared() != r.Shared() {
+		return false
+	}
+	return !r.Shared() || part.file.id == r.file.id && part.Offset-r.Offset == part.Address-r.Address
 }
 
 func (r *Range) allows(write bool) bool {

@@ -13,7 +13,6 @@ package hostmem
 
 import (
 	"runtime/debug"
-	"slices"
 	"sync/atomic"
 )
 
@@ -40,10 +39,10 @@ func NewSpace(onFault func()) *Space {
 // Table returns the present mappings.
 func (s *Space) Table() *Table { return s.current.Load() }
 
-// Change publishes an edited copy of the table. Call Settle once for each Change.
+// Change publishes an edited copy of the table, which shares most of its memory with the old one. Call Settle once for each Change.
 func (s *Space) Change(edit func(*Table)) {
 	old := s.Table()
-	t := &Table{ranges: slices.Clone(old.ranges), Blocked: old.Blocked, Pages: old.Pages}
+	t := new(*old)
 	edit(t)
 	if s.unsettled == 0 && len(t.removed) == 0 && (old.Blocked || !t.Blocked) { // Nothing is taken away.
 		s.inFlight.Store(t)

@@ -2,6 +2,7 @@ package hostmem
 
 import (
 	"fmt"
+	"iter"
 	"slices"
 	"sync/atomic"
 	"unsafe"
@@ -19,68 +20,81 @@ type Table struct {
 	// Pages is other memory that the host shares, such as doorbells. A fault there is contained too.
 	Pages [][]byte
 
-	ranges  []*Range // in order, and without overlap
-	removed []*Range // by the edit that is under way
+	root        *node
+	count       int
+	sharedBytes uint64
+	removed     []*Range // by the edit that is under way
 }
 
-// Ranges returns the ranges in order of address. The caller must not change the slice.
-func (t *Table) Ranges() []*Range { return t.ranges }
+// Ranges yields the ranges in order of address.
+func (t *Table) Ranges() iter.Seq[*Range] {
+	return func(yield func(*Range) bool) { t.root.walk(yield) }
+}
+
+// Len is the number of ranges.
+func (t *Table) Len() int { return t.count }
 
 // SharedBytes is the size of the ranges that have files.
-func (t *Table) SharedBytes() (total uint64) {
-	for _, r := range t.ranges {
-		total += uint64(len(r.data))
-	}
-	return total
-}
+func (t *Table) SharedBytes() uint64 { return t.sharedBytes }
 
 // Insert adds a range. An error wraps the errno that fits it.
 func (t *Table) Insert(r *Range) error {
-	i := t.search(r.Address)
-	switch {
-	case i < len(t.ranges) && t.ranges[i].Address <= r.last():
-		return fmt.Errorf("it overlaps the mapping at %#x: %w", t.ranges[i].Address, unix.EEXIST)
-	case r.Shared() && t.SharedBytes()+r.Size > maxSharedBytes:
-		return fmt.Errorf("a host may share %d GiB: %w", maxSharedBytes>>30, unix.ENOSPC)
+	below, within, above := t.root.around(r.Address, r.last())
+	if within != nil {
+		return fmt.Errorf("it overlaps the mapping at %#x: %w", within.first, unix.EEXIST)
 	}
-	t.ranges = slices.Insert(t.ranges, i, r)
+	t.root = join(t.appendTo(below, r), above)
 	return nil
 }
 
-// Remove removes and returns the ranges from address first to last. It refuses to cut one, with EINVAL.
-func (t *Table) Remove(first, last uint64) ([]*Range, error) {
-	if last < first {
-		return nil, fmt.Errorf("it wraps round: %w", unix.EINVAL)
-	}
-	from := t.search(first)
-	to := from
-	for ; to < len(t.ranges) && t.ranges[to].Address <= last; to++ {
-		if r := t.ranges[to]; r.Address < first || r.last() > last {
-			return nil, fmt.Errorf("it cuts the mapping at %#x: %w", r.Address, unix.EINVAL)
-		}
-	}
-	t.removed = append(t.removed, t.ranges[from:to]...)
-	t.ranges = slices.Delete(t.ranges, from, to)
-	return t.removed[len(t.removed)-(to-from):], nil
+func (t *Table) appendTo(tree *node, r *Range) *node {
+	t.count++
+	t.sharedBytes += uint64(len(r.data))
+	return join(tree, leaf(r))
 }
 
-// search returns the index of the first range that ends at or after address.
-func (t *Table) search(address uint64) int {
-	low, high := 0, len(t.ranges)
-	for low < high {
-		if middle := int(uint(low+high) >> 1); t.ranges[middle].last() < address {
-			low = middle + 1
-		} else {
-			high = middle
-		}
+// Remove removes and returns the ranges that have an address from first to last. What is left of
+// one that it cuts becomes a new range, with the same ID. An error wraps the errno that fits it.
+func (t *Table) Remove(first, last uint64) (removed, left []*Range, err error) {
+	if last < first {
+		return nil, nil, fmt.Errorf("it wraps round: %w", unix.EINVAL)
 	}
-	return low
+	low, high := t.Find(first), t.Find(last)
+	cutsLow, cutsHigh := low != nil && low.Address < first, high != nil && high.last() > last
+	if cutsLow && low.Shared() && first%alignment != 0 || cutsHigh && high.Shared() && (last+1)%alignment != 0 {
+		return nil, nil, fmt.Errorf("it cuts a mapping within a page of %d bytes: %w", alignment, unix.EINVAL)
+	}
+	if cutsLow {
+		left = append(left, low.part(low.Address, first-1))
+	}
+	if cutsHigh {
+		left = append(left, high.part(last+1, high.last()))
+	}
+	below, within, above := t.root.around(first, last)
+	within.walk(func(r *Range) bool {
+		t.count--
+		t.sharedBytes -= uint64(len(r.data))
+		removed = append(removed, r)
+		return true
+	})
+	for _, r := range left {
+		below = t.appendTo(below, r)
+	}
+	t.root, t.removed = join(below, above), append(t.removed, removed...)
+	return removed, left, nil
 }
 
 // Find returns the range that has an address, or nil.
 func (t *Table) Find(address uint64) *Range {
-	if i := t.search(address); i < len(t.ranges) && t.ranges[i].Address <= address {
-		return t.ranges[i]
+	for n := t.root; n != nil; {
+		switch {
+		case address < n.first:
+			n = n.left
+		case address > n.last:
+			n = n.right
+		default:
+			return n.value
+		}
 	}
 	return nil
 }
@@ -144,5 +158,5 @@ func (t *Table) Reaches(extents []accel.Extent, write bool) bool {
 
 func (t *Table) contains(pointer uintptr) bool {
 	within := func(b []byte) bool { return pointer-uintptr(unsafe.Pointer(unsafe.SliceData(b))) < uintptr(len(b)) }
-	return slices.ContainsFunc(t.Pages, within) || slices.ContainsFunc(t.ranges, func(r *Range) bool { return within(r.data) })
+	return slices.ContainsFunc(t.Pages, within) || !t.root.walk(func(r *Range) bool { return !within(r.data) })
 }

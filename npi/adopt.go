@@ -3,14 +3,12 @@ package npi
 import (
 	"errors"
 	"fmt"
-	"math"
 	"strconv"
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/handover"
-	"github.com/npid-project/npid/hostmem"
 	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/nvme"
@@ -37,7 +35,13 @@ func (f *Function) openState() (err error) {
 			f.block, damage = openFormat2(fd)
 		}
 		if damage == nil {
-			damage = f.adoptBlock()
+			var unused []uint64
+			unused, damage = f.adoptBlock()
+			defer func() {
+				for _, serial := range unused {
+					store.Remove(f.memoryName(serial))
+				}
+			}()
 		}
 		if damage == nil && original == "" && !f.block.file.IsNew {
 			return nil
@@ -48,6 +52,7 @@ func (f *Function) openState() (err error) {
 			return err
 		}
 		f.block.device.maxQueues = uint32(f.config.MaxQueues)
+		f.ranges = rangeRecords{records: f.block.mappings}
 	}
 	if damage != nil {
 		f.markFailed(fmt.Errorf("cannot adopt the state block: %w", damage))
@@ -82,55 +87,19 @@ func openFormat2(fd int) (*block, error) {
 }
 
 // adoptBlock checks the block and maps the host's memory. If it fails, the function has neither.
-func (f *Function) adoptBlock() error {
+func (f *Function) adoptBlock() (unusedFiles []uint64, err error) {
 	b := f.block
-	err := b.controller.Validate()
-	if b.device.maxQueues == 0 || b.device.maxQueues > MaxQueues {
+	if err = b.controller.Validate(); b.device.maxQueues == 0 || b.device.maxQueues > MaxQueues {
 		err = fmt.Errorf("it is for %d queue pairs", b.device.maxQueues)
 	}
-	f.memory.Change(func(t *hostmem.Table) {
-		for i := 0; i < len(b.mappings) && err == nil; i++ {
-			if record := &b.mappings[i]; record.serial != 0 {
-				if err = f.adoptMapping(t, record); err != nil {
-					err = fmt.Errorf("mapping at %#x: %w", record.address, err)
-				}
-			}
-		}
-		if err != nil {
-			_, _ = t.Remove(0, math.MaxUint64) // That cuts none.
-		}
-	})
-	f.discard(f.memory.Settle()...)
+	if err == nil {
+		unusedFiles, err = f.adoptMappings()
+	}
 	if err != nil {
-		clear(f.mappingRecords)
 		b.file.Close()
 		f.block = nil
 	}
-	return err
-}
-
-func (f *Function) adoptMapping(t *hostmem.Table, record *mappingRecord) error {
-	m := hostmem.Mapping{
-		Address: record.address, Size: record.size, Offset: record.offset, FD: -1,
-		Readable: record.access&accessRead != 0, Writable: record.access&accessWrite != 0,
-	}
-	if record.access&accessShared != 0 {
-		var ok bool
-		if m.FD, ok = f.config.Store.Take(f.memoryName(record.serial)); !ok {
-			return errors.New("its descriptor is missing")
-		}
-		defer unix.Close(m.FD)
-	}
-	r, err := hostmem.Open(m)
-	if err != nil {
-		f.config.Store.Remove(f.memoryName(record.serial))
-		return err
-	}
-	r.ID, f.mappingRecords[r] = record.serial, record
-	if err = t.Insert(r); err != nil {
-		f.discard(r)
-	}
-	return err
+	return unusedFiles, err
 }
 
 // checkAdoptedQueues fails the controller if its queues are damaged. The host stays connected, so it can reset it.

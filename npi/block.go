@@ -50,7 +50,7 @@ func layout(saved []handover.Section) []handover.Section {
 		section[configBytes]("config", 1, 1),
 		section[uint64]("mapping-serial", 1, 1),
 		section[[LinkStateBytes]byte]("link", 1, 1),
-		section[mappingRecord]("mappings", 1, MaxMappings),
+		section[mappingRecord]("mappings", 1, MaxRanges+spareRecords),
 		section[paddedDoorbell]("doorbells", 1, doorbellCount),
 		section[sqRecord]("sqs", 1, queueIDs),
 		section[cqRecord]("cqs", 1, queueIDs),

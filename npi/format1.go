@@ -51,10 +51,17 @@ func (f *Function) storeRollbackCopy() error {
 		return err
 	}
 	defer unix.Close(fd)
+	// First, since it takes serial numbers.
+	if err := f.copyMappingsToFormat1(fd, handover.Find(format1, "mappings")); err != nil {
+		return err
+	}
 	for _, to := range format1 {
 		from := handover.Find(file.Sections, to.Tag)
 		if from.Version != to.Version {
 			return fmt.Errorf("format 1 cannot hold version %d of section %q", from.Version, to.Tag)
+		}
+		if to.Tag == "mappings" {
+			continue
 		}
 		if err := handover.CopySection(fd, to, file.FD, from); err != nil {
 			return err

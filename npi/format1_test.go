@@ -230,7 +230,7 @@ func TestBlockOfALaterReleaseIsAdopted(t *testing.T) {
 	for i := range later {
 		switch s := &later[i]; s.Tag {
 		case "mappings":
-			s.Records = 65535
+			s.Records = 2 * MaxRanges
 		case "slots", "controller":
 			s.RecordBytes *= 4
 		}
@@ -242,7 +242,7 @@ func TestBlockOfALaterReleaseIsAdopted(t *testing.T) {
 	h.kill()
 	h.device.Release()
 	h.start()
-	equal(t, "the room for mappings and commands", [2]int{len(h.f.block.mappings), len(h.f.block.slots[1])}, [2]int{65535, 4 * maxInFlight})
+	equal(t, "the room for mappings and commands", [2]int{len(h.f.block.mappings), len(h.f.block.slots[1])}, [2]int{2 * MaxRanges, 4 * maxInFlight})
 	h.carriesOn(t)
 }
 

@@ -20,7 +20,8 @@ import (
 const (
 	MaxQueues       = nvmf.MaxQueues // I/O queue pairs
 	MaxQueueEntries = 1024           // in one I/O queue: CAP.MQES (NVMe 1.4, 3.1.1)
-	MaxMappings     = 512            // ranges of host memory
+	MaxMappings     = 512            // files behind a host's memory, and so the ranges that are sure to fit
+	MaxRanges       = 65535          // ranges of host memory
 	ConfigBytes     = 4096           // (PCI Express Base, PCI Express Enhanced Configuration Access Mechanism)
 	BAR0Bytes       = 16 << 10       // registers, doorbells and the MSI-X table; the least allowed (NVMe 1.4, MLBAR)
 	DoorbellBytes   = 4096           // the doorbell page, at nvme.RegDoorbells
@@ -55,9 +56,10 @@ type Function struct {
 	fixedBits  configBytes
 	end        sync.Once
 
-	memory         *hostmem.Space
-	mappingRecords map[*hostmem.Range]*mappingRecord
-	bellOwners     [doorbellCount]atomic.Pointer[completionQueue]
+	memory     *hostmem.Space
+	files      *hostmem.Files
+	ranges     rangeRecords
+	bellOwners [doorbellCount]atomic.Pointer[completionQueue]
 
 	host     Host
 	attached bool
@@ -93,7 +95,8 @@ func NewFunction(config Config) (*Function, error) {
 	config.Store = cmp.Or(config.Store, handover.None)
 	config.Log = limitLog(cmp.Or(config.Log, zap.NewNop())).With(zap.String("device", config.Name))
 
-	f := &Function{config: config, log: config.Log, mappingRecords: map[*hostmem.Range]*mappingRecord{}}
+	f := &Function{config: config, log: config.Log}
+	f.files = f.storedFiles()
 	f.memory = hostmem.NewSpace(func() { f.reportFailure(errHostFault) })
 	if err := f.openState(); err != nil {
 		return nil, fmt.Errorf("device %s: %w", config.Name, err)
@@ -122,8 +125,8 @@ func (f *Function) Close() {
 	f.end.Do(func() {
 		f.halt()
 		f.config.Store.Remove(f.blockName())
-		for _, r := range f.memory.Table().Ranges() {
-			f.config.Store.Remove(f.memoryName(r.ID))
+		for _, serial := range f.files.Close() {
+			f.config.Store.Remove(f.memoryName(serial))
 		}
 		f.release()
 	})
@@ -177,9 +180,7 @@ func (f *Function) halt() {
 }
 
 func (f *Function) release() {
-	for _, r := range f.memory.Table().Ranges() {
-		r.Close()
-	}
+	f.files.Close()
 	f.block.file.Close()
 }
 

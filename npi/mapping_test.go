@@ -11,7 +11,9 @@ import (
 
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/hostmem"
 	"github.com/npid-project/npid/internal/faulttest"
+	"github.com/npid-project/npid/npi/internal/crash"
 	"github.com/npid-project/npid/npi/internal/npitest"
 	"github.com/npid-project/npid/nvme"
 )
@@ -46,18 +48,82 @@ func TestBadMappingsAreRefused(t *testing.T) {
 	}
 	check(t, r.mapMemory(r.ram.at(ramBase)))
 	equal(t, "the number of stored descriptors", r.store.Len(), stored)
-	equal(t, "whether half a mapping can go", errors.Is(r.unmap(ramBase, page), unix.EINVAL), true)
+	equal(t, "whether half a page is refused", errors.Is(r.unmap(ramBase, page/2), unix.EINVAL), true)
 }
 
-func TestMappingsAreLimited(t *testing.T) {
+func TestFilesAreLimited(t *testing.T) {
 	r := newRig(t)
-	f := newFile(t, page)
 	for i := range uint64(MaxMappings - 1) {
-		check(t, r.mapMemory(f.at(extraBase+i*page)))
+		check(t, r.mapMemory(newFile(t, page).at(extraBase+i*page)))
 	}
-	equal(t, "whether one more is refused", errors.Is(r.mapMemory(f.at(0)), unix.ENOSPC), true)
+	equal(t, "whether one more is refused", errors.Is(r.mapMemory(newFile(t, page).at(0)), unix.ENOSPC), true)
 	check(t, r.unmap(extraBase, MaxMappings*page))
 	equal(t, "the number of stored descriptors", r.store.Len(), 2)
+}
+
+func TestTheMostRangesShareOneDescriptorAndSurviveRestarts(t *testing.T) {
+	r := newRig(t)
+	sq, f := r.createPair(2, 8), newFile(t, page)
+	r.do(func() {
+		for i := range uint64(MaxRanges - 1) {
+			serial := r.f.nextSerial()
+			mapped, err := r.f.files.Open(hostmem.Mapping(f.at(extraBase+i*page)), serial)
+			check(t, err)
+			check(t, r.f.addRange(mapped, serial))
+		}
+	})
+	r.device.Bytes()[0] = 7
+	for _, replace := range []func(){r.restart, func() { check(t, r.suspend(t.Context())); r.start() }} {
+		replace()
+		equal(t, "the number of stored descriptors", r.store.Len(), 3)
+		equal(t, "whether one more is refused", errors.Is(r.mapMemory(f.at(0)), unix.ENOSPC), true)
+		equal(t, "whether a hole is refused", errors.Is(r.unmap(ramBase+page, page), unix.ENOSPC), true)
+		f.bytes[0] = 0
+		equal(t, "a read into the last", sq.status(blockIO(nvme.OpRead, 0, extraBase+(MaxRanges-2)*page)), nvme.Success)
+		equal(t, "its data", f.bytes[0], 7)
+	}
+	check(t, r.unmap(extraBase, MaxRanges*page))
+	equal(t, "the number of stored descriptors", r.store.Len(), 2)
+}
+
+func TestUnmapCutsAMappingWhereverTheDaemonDies(t *testing.T) {
+	for dieAt := range 7 {
+		r := newRig(t)
+		sq, f := r.createPair(2, 8), newFile(t, 3*page)
+		check(t, r.mapMemory(f.at(extraBase)))
+		left := dieAt
+		crash.SetHook(func() {
+			if left--; left == 0 {
+				panic(errKilled)
+			}
+		})
+		r.died = func(any) { r.restart() }
+		check(t, r.unmap(extraBase+page, page))
+		crash.SetHook(nil)
+		r.restart()
+		r.device.Bytes()[0] = 7
+		for i, want := range []nvme.Status{nvme.Success, nvme.DataTransferError, nvme.Success} {
+			equal(t, "the status", sq.status(blockIO(nvme.OpRead, 0, extraBase+uint64(i)*page)), want)
+			equal(t, "whether the data came", f.bytes[i*page] == 7, want == nvme.Success)
+		}
+		check(t, r.unmap(extraBase, 3*page))
+		equal(t, "the number of stored descriptors", r.store.Len(), 2)
+	}
+}
+
+func TestRollbackCopyHasADescriptorForEachMapping(t *testing.T) {
+	r := newRig(t)
+	f := newFile(t, page)
+	for i := range uint64(3) {
+		check(t, r.mapMemory(f.at(extraBase+i*page)))
+	}
+	check(t, r.suspend(t.Context()))
+	equal(t, "the number of descriptors for memory", len(r.store.Names("f.memory.")), 4)
+	r.store.Remove(r.store.Names("f.state.")[0]) // as the release does, so that the copy is all there is
+	r.start()
+	equal(t, "the number of stored descriptors", r.store.Len(), 3)
+	r.restart()
+	equal(t, "the number of mappings", r.f.status().Mappings, 4)
 }
 
 func TestAccessIsCheckedByDirectionAndSpansMappings(t *testing.T) {

@@ -62,7 +62,7 @@ type paddedDoorbell struct {
 }
 
 type mappingRecord struct {
-	serial        uint64 // names the stored descriptor; zero if the record is free
+	serial        uint64 // names the stored descriptor, which other records may share; zero if the record is free
 	address, size uint64
 	offset        uint64
 	access        uint64

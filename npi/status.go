@@ -33,7 +33,7 @@ func (f *Function) status() Status {
 	s := Status{
 		Attached: f.attached, Ready: registers.csts&nvme.CSTSReady != 0, Failure: f.failure,
 		Doorbells: "trapped", InFlight: f.block.unfinished(),
-		Mappings: len(t.Ranges()), MappedBytes: t.SharedBytes(),
+		Mappings: t.Len(), MappedBytes: t.SharedBytes(),
 		Interrupts: f.interrupts, Resets: registers.resets, Failures: registers.failures, Replayed: f.replayed,
 	}
 	if f.host.Doorbells != nil {

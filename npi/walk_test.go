@@ -30,7 +30,7 @@ func walkIn(memory []byte, command nvme.Command, bytes int) ([]accel.Extent, nvm
 		fd, err := handover.NewFile(memory, size)
 		must(err)
 		defer unix.Close(fd)
-		r, err := hostmem.Open(hostmem.Mapping{Address: listBase, Size: uint64(size), FD: fd, Readable: true})
+		r, err := new(hostmem.Files).Open(hostmem.Mapping{Address: listBase, Size: uint64(size), FD: fd, Readable: true}, 1)
 		must(err)
 		defer r.Close()
 		must(t.Insert(r))

@@ -15,7 +15,7 @@ import (
 
 // QEMU refuses a reply that is longer than its request, so this stays short.
 var capabilities = fmt.Sprintf(`{"capabilities":{"max_msg_fds":%d,"max_data_xfer_size":%d,"max_dma_maps":%d}}`+"\x00",
-	maxMessageFDs, maxTransferBytes, npi.MaxMappings)
+	maxMessageFDs, maxTransferBytes, npi.MaxRanges)
 
 type reply struct {
 	body     []byte

@@ -165,7 +165,7 @@ func TestContainEndlessMappings(t *testing.T) {
 		_, file := o.c.Memory()
 		var accepted uint64
 		for o.c.VFIO().Map(o.ctx, int(file.Fd()), extraAddress+2*accepted*extraBytes, extraBytes, vfio.DMARead) == nil {
-			if accepted++; accepted > npi.MaxMappings {
+			if accepted++; accepted > npi.MaxRanges {
 				o.Fatal("there is no limit")
 			}
 		}
