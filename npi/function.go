@@ -40,6 +40,7 @@ type Config struct {
 	Pollers   []*poller.Poller // those that I/O queues are spread over
 	Home      *poller.Poller   // runs the registers and the admin queue; default: the first
 	MaxQueues int              // I/O queue pairs; default: MaxQueues. An adopted function keeps its own.
+	MSI       bool             // offer MSI in place of MSI-X; it must not change under a host
 	Store     handover.Store   // default: handover.None
 	Log       *zap.Logger      // default: none
 
@@ -49,12 +50,13 @@ type Config struct {
 
 // Function is one PCIe function. Its methods are for the home poller, except where they say otherwise.
 type Function struct {
-	config     Config
-	log        *zap.Logger
-	block      *block
-	controller *nvmf.Controller
-	fixedBits  configBytes
-	end        sync.Once
+	config       Config
+	log          *zap.Logger
+	block        *block
+	controller   *nvmf.Controller
+	fixedBits    configBytes
+	writableBits configBytes
+	end          sync.Once
 
 	memory     *hostmem.Space
 	files      *hostmem.Files
@@ -104,7 +106,7 @@ func NewFunction(config Config) (*Function, error) {
 	f.removeUnclaimed()
 	f.checkAdoptedQueues()
 	f.config.MaxQueues = int(f.block.device.maxQueues)
-	f.fixedBits = fixedConfig(f.config.MaxQueues + 1)
+	f.setUpConfig()
 	config.Home.Call(func() {
 		f.controller = config.Subsystem.NewController(config.Home, nvmf.ControllerConfig{
 			ID: 1, MaxQueues: f.config.MaxQueues,

@@ -15,6 +15,8 @@ type Host struct {
 	Interrupt func(on *poller.Poller, vector int)
 	// StatusChanged, if set, is called on the home poller when CSTS may have changed.
 	StatusChanged func()
+	// Lost, if set, is called on the home poller, and reports whether the host has given the device up without leaving.
+	Lost func() bool
 	// Doorbells, if set, is a page of DoorbellBytes that the host writes directly.
 	Doorbells []byte
 	// EventIndexes, if set, is a page laid out like Doorbells. Before it sleeps,

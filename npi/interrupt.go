@@ -28,9 +28,9 @@ func (f *Function) INTxAsserted() bool {
 	return f.configWord(configCommand)&commandNoINTx == 0 && f.wantsINTx()
 }
 
-// wantsINTx is true while a queue has unread entries, unless MSI-X is on or INTMS masks the pin (NVMe 1.4, 7.5.1.1).
+// wantsINTx is true while a queue has unread entries, unless MSI-X or MSI is on or INTMS masks the pin (NVMe 1.4, 7.5.1.1).
 func (f *Function) wantsINTx() bool {
-	if f.configWord(configMSIXControl)&msixEnable != 0 || f.block.registers.interruptMask&1 != 0 {
+	if f.usesMessages() || f.block.registers.interruptMask&1 != 0 {
 		return false
 	}
 	for _, cq := range f.cqs {

@@ -128,7 +128,7 @@ func (f *Function) configWord(offset int) uint16 {
 func (f *Function) ReadConfig(offset uint64, data []byte) {
 	image := f.fixedBits
 	for i, written := range f.block.config[:] {
-		image[i] |= written & writableBits[i]
+		image[i] |= written & f.writableBits[i]
 	}
 	if f.wantsINTx() {
 		image[configStatus] |= statusINTx
@@ -140,7 +140,7 @@ func (f *Function) ReadConfig(offset uint64, data []byte) {
 func (f *Function) WriteConfig(offset uint64, data []byte) {
 	config := f.block.config
 	for i := 0; offset < uint64(len(config)) && i < len(data); offset, i = offset+1, i+1 {
-		value := data[i] & writableBits[offset]
+		value := data[i] & f.writableBits[offset]
 		switch {
 		case offset == configDeviceControl+1 && data[i]&(deviceControlFLR>>8) != 0:
 			f.Reset()

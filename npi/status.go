@@ -5,6 +5,7 @@ import "github.com/npid-project/npid/nvme"
 // Status describes a function.
 type Status struct {
 	Attached    bool   // a host is there
+	HostLost    bool   // it no longer listens, as after a message that timed out
 	Ready       bool   // CSTS.RDY
 	Failure     string // why CSTS.CFS is set, if it is
 	Doorbells   string // trapped, shadow or mapped
@@ -36,6 +37,7 @@ func (f *Function) status() Status {
 		Mappings: t.Len(), MappedBytes: t.SharedBytes(),
 		Interrupts: f.interrupts, Resets: registers.resets, Failures: registers.failures, Replayed: f.replayed,
 	}
+	s.HostLost = f.host.Lost != nil && f.host.Lost()
 	if f.host.Doorbells != nil {
 		s.Doorbells = "mapped"
 	} else if registers.running != 0 && registers.shadow.inUse() {

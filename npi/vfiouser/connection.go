@@ -24,6 +24,8 @@ type connection struct {
 	interrupts *interrupts
 	page       doorbellPage
 	passed     []int // the descriptors that the state counts
+	lingering  lingering
+	loggedLoss bool
 
 	request       header // being handled
 	waits         int    // for the store or the function
@@ -38,6 +40,10 @@ func newConnection(s *Server, socket int) *connection {
 		page: doorbellPage{fd: -1},
 	}
 	c.interrupts = newInterrupts(s)
+	c.lingering.timer = s.home.NewTimer(func() {
+		c.lingering.expired = true
+		c.run()
+	})
 	return c
 }
 
@@ -82,7 +88,7 @@ func (c *connection) listen() (err error) {
 }
 
 func (c *connection) attach() {
-	host := npi.Host{Interrupt: c.interrupts.raise}
+	host := npi.Host{Interrupt: c.interrupts.raise, Lost: c.isLost}
 	if c.phase == phaseMapped {
 		host.Doorbells = c.page.memory[nvme.RegDoorbells:][:npi.DoorbellBytes]
 	}
@@ -112,14 +118,18 @@ func (c *connection) advance() (poller.Ready, error) {
 	mayRead := true
 	for c.waits == 0 && !c.disconnecting {
 		if c.unsent() > 0 {
-			if err := c.flush(c.page.fd); err != nil || c.unsent() > 0 {
+			if err := c.sendReply(); err != nil || c.unsent() > 0 {
 				return poller.Writable, err
 			}
 		}
 		if c.server.stopped != nil {
 			break
 		}
-		if len(c.passed) > 0 && c.passedAreUsed() {
+		if len(c.surplus) > 0 {
+			c.closeSurplus()
+			continue
+		}
+		if len(c.passed) > 0 && c.passedAreUsed() || len(c.passed) == 0 && c.lingering.expired {
 			c.dropPassed()
 			continue
 		}
@@ -147,7 +157,7 @@ func (c *connection) receive(missing int) error {
 		// There is a place for one message's descriptors, so read no further than that message.
 		limit := max(missing, int(int32(c.passedPosition+1-c.in.position())))
 		n, fds, err := c.peek(c.message[:min(limit, readBytes)])
-		closeAll(fds)
+		c.surplus = append(c.surplus, fds...)
 		if n == 0 {
 			return err
 		}
@@ -160,30 +170,8 @@ func (c *connection) receive(missing int) error {
 	if len(fds) == 0 {
 		return c.consume(n)
 	}
-	c.passed = fds
-	c.offload(func() error { return c.server.store.putAll(namePassed, 0, fds) }, func(err error) {
-		if err == nil {
-			c.passedPosition = c.in.position() + uint32(n) - 1
-			crash.Point()
-			commit.Store32(&c.passedCount, uint32(len(fds)))
-			err = c.consume(n)
-		}
-		if err != nil {
-			c.disconnect(err)
-		}
-	})
+	c.storePassed(fds, n)
 	return nil
-}
-
-func (c *connection) dropPassed() {
-	fds := c.passed
-	c.passed = nil
-	commit.Store32(&c.passedCount, 0)
-	c.offload(func() error {
-		closeAll(fds)
-		c.server.store.removeAll(namePassed, 0, len(fds))
-		return nil
-	}, func(error) {})
 }
 
 // offload runs work, which may block, off the poller, and passes its result to then. No message is handled meanwhile.
@@ -253,6 +241,7 @@ func (c *connection) logDisconnect(reason error) {
 }
 
 func (c *connection) stopWatching() {
+	c.lingering.timer.Stop()
 	if c.watch != nil {
 		c.watch.Stop()
 		c.watch = nil
@@ -264,6 +253,7 @@ func (c *connection) release() {
 	c.interrupts.release()
 	c.page.release()
 	closeAll(c.passed)
+	closeAll(c.surplus)
 	_ = unix.Close(c.socket)
 }
 

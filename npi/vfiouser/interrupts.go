@@ -47,8 +47,9 @@ func (l *line) release() {
 // The client keeps the MSI-X table and its mask bits to itself: a vector is
 // signalled whenever it has an eventfd.
 type interrupts struct {
-	server  *Server
-	vectors []line
+	server      *Server
+	vectors     []line
+	vectorIndex uint32 // irqMSIX or irqMSI
 
 	intx        line
 	intxCheck   *poller.Task
@@ -57,7 +58,10 @@ type interrupts struct {
 }
 
 func newInterrupts(s *Server) *interrupts {
-	i := &interrupts{server: s, vectors: make([]line, s.function.Config().MaxQueues+1)}
+	i := &interrupts{server: s, vectors: make([]line, s.function.Config().MaxQueues+1), vectorIndex: irqMSIX}
+	if s.function.Config().MSI {
+		i.vectorIndex = irqMSI
+	}
 	i.intxCheck = s.home.NewTask(func() int {
 		i.updateINTx()
 		return 0
@@ -99,7 +103,7 @@ func (i *interrupts) act(r irqRequest) {
 	for n := range r.count {
 		switch {
 		case !r.chooses(n):
-		case r.index == irqMSIX:
+		case r.index == i.vectorIndex:
 			i.signal(&i.vectors[r.start+n])
 		case r.action == irqActionTrigger:
 			i.signal(&i.intx)
@@ -118,7 +122,7 @@ func (i *interrupts) assign(r irqRequest) (err error) {
 			fd = r.fds[n]
 		}
 		switch {
-		case r.index == irqMSIX:
+		case r.index == i.vectorIndex:
 			err = i.setVector(r.start+n, fd)
 		case r.action == irqActionUnmask:
 			err = i.setUnmask(fd)
@@ -156,7 +160,7 @@ func (i *interrupts) disable(index uint32) {
 	case irqINTx:
 		i.intx.armed.Store(false)
 		_ = i.setUnmask(-1) // Clearing cannot fail.
-	case irqMSIX:
+	case i.vectorIndex:
 		for n := range i.vectors {
 			i.vectors[n].armed.Store(false)
 		}

@@ -101,6 +101,7 @@ const (
 // Interrupts, numbered as in Linux's VFIO (vfio-user 0.9, VFIO_USER_DEVICE_GET_IRQ_INFO and VFIO_USER_DEVICE_SET_IRQS).
 const (
 	irqINTx  = 0
+	irqMSI   = 1
 	irqMSIX  = 2
 	irqError = 3
 	irqCount = 5

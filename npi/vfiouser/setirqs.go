@@ -13,8 +13,8 @@ func (c *connection) irqLayout(index uint32) (flags, count uint32) {
 	switch index {
 	case irqINTx:
 		return irqTakesEventFD | irqMaskable | irqAutomasked, 1
-	case irqMSIX:
-		return irqTakesEventFD, uint32(len(c.interrupts.vectors))
+	case c.interrupts.vectorIndex:
+		return irqTakesEventFD, uint32(c.function.Vectors())
 	case irqError: // Never signalled, since that stops a VM. QEMU warns if it is missing.
 		return irqTakesEventFD, 1
 	}
@@ -89,7 +89,7 @@ func (c *connection) disableIRQs(index uint32) {
 		case irqINTx:
 			store.remove(nameINTx)
 			store.remove(nameINTxUnmask)
-		case irqMSIX:
+		case interrupts.vectorIndex:
 			store.removeAll(nameVector, 0, len(interrupts.vectors))
 		}
 		return nil

@@ -26,7 +26,8 @@ var (
 // stream moves bytes between a socket and the state block.
 type stream struct {
 	*state
-	socket int
+	socket  int
+	surplus []int // descriptors for the owner to close, off the poller
 
 	message [maxMessageBytes]byte
 	control [(unix.SizeofCmsghdr+4*maxMessageFDs)/8 + 1]uint64 // with room to see one too many
@@ -69,7 +70,7 @@ func (s *stream) peekAll() (n int, fds []int, err error) {
 		if n, fds, err = s.peek(buffer); len(fds) == 0 || n < len(buffer) {
 			return n, fds, err
 		}
-		closeAll(fds)
+		s.surplus = append(s.surplus, fds...)
 	}
 	return 0, nil, errBacklog
 }
@@ -95,7 +96,7 @@ func (s *stream) peek(buffer []byte) (n int, fds []int, err error) {
 		fds = parseRights(unsafe.Slice(s.peeked.Control, s.peeked.Controllen))
 	}
 	if s.peeked.Flags&unix.MSG_CTRUNC != 0 || len(fds) > maxMessageFDs {
-		closeAll(fds)
+		s.surplus = append(s.surplus, fds...)
 		return 0, nil, errTooManyFDs
 	}
 	return int(count), fds, nil

@@ -162,16 +162,22 @@ func TestContainQueuesUnmappedAndMappedAgain(t *testing.T) {
 
 func TestContainEndlessMappings(t *testing.T) {
 	contain(t, vmWay, func(o offender) {
-		_, file := o.c.Memory()
+		mapsAnotherFile := func(address uint64) bool {
+			file, memory, err := host.NewSharedMemory(extraBytes)
+			o.must(err)
+			defer file.Close()
+			o.must(unix.Munmap(memory))
+			return o.c.VFIO().Map(o.ctx, int(file.Fd()), address, extraBytes, vfio.DMARead) == nil
+		}
 		var accepted uint64
-		for o.c.VFIO().Map(o.ctx, int(file.Fd()), extraAddress+2*accepted*extraBytes, extraBytes, vfio.DMARead) == nil {
-			if accepted++; accepted > npi.MaxRanges {
+		for mapsAnotherFile(extraAddress + 2*accepted*extraBytes) {
+			if accepted++; accepted > npi.MaxMappings {
 				o.Fatal("there is no limit")
 			}
 		}
 		for _, bad := range [][2]uint64{{1<<64 - page, 2 * page}, {nowhere, 0}, {nowhere, 1 << 62}} {
 			o.attach()
-			if _, file = o.c.Memory(); o.c.VFIO().Map(o.ctx, int(file.Fd()), bad[0], bad[1], vfio.DMARead) == nil {
+			if _, file := o.c.Memory(); o.c.VFIO().Map(o.ctx, int(file.Fd()), bad[0], bad[1], vfio.DMARead) == nil {
 				o.Errorf("mapped %#x bytes at %#x", bad[1], bad[0])
 			}
 		}
