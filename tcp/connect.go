@@ -100,7 +100,7 @@ func (bc *blockingConn) connect(o *Options, controller, qid uint16, depth int) (
 	command := fabrics(nvme.FabricsConnect)
 	// SQSIZE counts from zero, and one entry always stays empty (NVMe 1.4, 4.1.2).
 	command.CDW10, command.CDW11 = uint32(qid)<<16, uint32(depth)
-	if qid == 0 {
+	if qid == 0 && !o.noKeepAliveTimer {
 		command.CDW12 = uint32(o.KeepAlive.Milliseconds())
 	}
 	result, err := bc.do("Connect", command, nvme.Marshal(&data))

@@ -53,6 +53,17 @@ type Info struct {
 
 // Connect creates and enables a controller. ctx limits only the connecting.
 func Connect(ctx context.Context, options Options) (*Controller, error) {
+	c, err := connectOnce(ctx, options)
+	// A discovery controller that keeps no persistent connections may refuse a keep-alive timeout (NVMe 2.1, 6.3).
+	if options.SubNQN == nvme.DiscoveryNQN && !errors.Is(err, ErrNoSubsystem) &&
+		(hasStatus(err, nvme.InvalidField) || hasStatus(err, nvme.ConnectInvalidParameters)) {
+		options.noKeepAliveTimer = true
+		return connectOnce(ctx, options)
+	}
+	return c, err
+}
+
+func connectOnce(ctx context.Context, options Options) (*Controller, error) {
 	c := &Controller{
 		options:    options,
 		adminSlots: make(chan struct{}, adminDepth-reservedAdminSlots),

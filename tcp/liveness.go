@@ -34,13 +34,19 @@ func (c *Controller) keepAlive(last time.Time) {
 			return
 		}
 		last, ping.timeout = time.Now(), c.keepAliveInForce()
-		if _, err := c.admin.execute(context.Background(), ping); err != nil {
+		if _, err := c.admin.execute(context.Background(), ping); err != nil && !c.lacksKeepAlive(err) {
 			if !c.shuttingDown.Load() {
 				c.Fail(explainDemand(err))
 			}
 			return
 		}
 	}
+}
+
+// lacksKeepAlive reports whether err is from a discovery controller that does not have the command, which is
+// optional there. Its refusal shows just as well that it is alive.
+func (c *Controller) lacksKeepAlive(err error) bool {
+	return c.options.SubNQN == nvme.DiscoveryNQN && (hasStatus(err, nvme.InvalidOpcode) || hasStatus(err, nvme.InvalidField))
 }
 
 func (c *Controller) keepAliveInForce() time.Duration {

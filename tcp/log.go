@@ -36,12 +36,12 @@ func (c *Controller) ReadLog(ctx context.Context, page uint8, nsid uint32, log [
 
 // DiscoveryLog returns the records of one generation of a discovery controller's log.
 func (c *Controller) DiscoveryLog(ctx context.Context) ([]nvme.DiscoveryEntry, error) {
-	return readDiscoveryLog(func(log []byte) error { return c.ReadLog(ctx, nvme.LogDiscovery, 0, log) })
+	return readDiscoveryLog(c.info.MaxTransferBytes, func(log []byte) error { return c.ReadLog(ctx, nvme.LogDiscovery, 0, log) })
 }
 
-func readDiscoveryLog(read func(log []byte) error) (entries []nvme.DiscoveryEntry, err error) {
+func readDiscoveryLog(commandBytes int, read func(log []byte) error) (entries []nvme.DiscoveryEntry, err error) {
 	for range discoveryAttempts {
-		entries, err = readGeneration(read)
+		entries, err = readGeneration(commandBytes, read)
 		if !errors.Is(err, errLogChanged) && !hasStatus(err, nvme.DiscoverRestart) {
 			break
 		}
@@ -49,9 +49,10 @@ func readDiscoveryLog(read func(log []byte) error) (entries []nvme.DiscoveryEntr
 	return entries, err
 }
 
-// readGeneration reads the header, the whole log from its start, and the header again. All three must agree
-// (NVMe 2.1, Discovery Log Page).
-func readGeneration(read func(log []byte) error) ([]nvme.DiscoveryEntry, error) {
+// readGeneration reads the header, the whole log from its start, and, if that took several commands, the header
+// again. All must agree (NVMe 2.1, Discovery Log Page). A needless last read would make Ceph's service keep a
+// snapshot of the log, and answer the next reading from that.
+func readGeneration(commandBytes int, read func(log []byte) error) ([]nvme.DiscoveryEntry, error) {
 	readRecords := func(count uint64) (header nvme.DiscoveryHeader, records []byte, err error) {
 		log := make([]byte, nvme.DiscoveryHeaderBytes+count*nvme.DiscoveryEntryBytes)
 		if err = read(log); err == nil {
@@ -74,9 +75,11 @@ func readGeneration(read func(log []byte) error) ([]nvme.DiscoveryEntry, error) 
 	if err != nil {
 		return nil, err
 	}
-	third, _, err := readRecords(0)
-	if err != nil {
-		return nil, err
+	third := second
+	if nvme.DiscoveryHeaderBytes+len(records) > commandBytes {
+		if third, _, err = readRecords(0); err != nil {
+			return nil, err
+		}
 	}
 	if second != first || third != first {
 		return nil, errLogChanged

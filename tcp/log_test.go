@@ -17,7 +17,7 @@ func discoveryLog(generation uint16, records int) []byte {
 func TestDiscoveryLogIsOfOneGeneration(t *testing.T) {
 	for changeAt := range 3 {
 		reads, log := 0, discoveryLog(1, 2)
-		entries, err := readDiscoveryLog(func(into []byte) error {
+		entries, err := readDiscoveryLog(nvme.DiscoveryHeaderBytes, func(into []byte) error {
 			half := copy(into[:len(into)/2], log)
 			if reads++; reads == changeAt+1 { // The log changes in the middle of this read.
 				log = discoveryLog(2, 3)
@@ -32,6 +32,18 @@ func TestDiscoveryLogIsOfOneGeneration(t *testing.T) {
 	}
 }
 
+func TestDiscoveryLogThatFitsOneCommandIsReadLast(t *testing.T) {
+	var last int
+	log := discoveryLog(1, 2)
+	entries, err := readDiscoveryLog(len(log), func(into []byte) error {
+		last = copy(into, log)
+		return nil
+	})
+	if err != nil || len(entries) != 2 || last != len(log) {
+		t.Errorf("%d entries, error %v, and a last read of %d bytes", len(entries), err, last)
+	}
+}
+
 func TestDiscoveryLogEdges(t *testing.T) {
 	var generation uint16
 	for name, c := range map[string]struct {
@@ -43,7 +55,7 @@ func TestDiscoveryLogEdges(t *testing.T) {
 		"endless":        {func() []byte { return nvme.Marshal(&nvme.DiscoveryHeader{Records: 1 << 60}) }, true},
 		"unknown format": {func() []byte { return nvme.Marshal(&nvme.DiscoveryHeader{Format: 1}) }, true},
 	} {
-		entries, err := readDiscoveryLog(func(into []byte) error {
+		entries, err := readDiscoveryLog(nvme.DiscoveryHeaderBytes, func(into []byte) error {
 			copy(into, c.log())
 			return nil
 		})
@@ -58,7 +70,7 @@ func FuzzDiscoveryLog(f *testing.F) {
 	f.Add(discoveryLog(1, 0)[:24], discoveryLog(2, 1))
 	f.Fuzz(func(t *testing.T, header, whole []byte) {
 		reads := 0
-		entries, err := readDiscoveryLog(func(into []byte) error {
+		entries, err := readDiscoveryLog(nvme.DiscoveryHeaderBytes, func(into []byte) error {
 			if reads++; reads > 3*discoveryAttempts || len(into) > 5<<20 {
 				t.Fatalf("read %d is for %d bytes", reads, len(into))
 			}

@@ -55,6 +55,8 @@ type Options struct {
 
 	Auth *auth.CHAP // answers a target that asks for DH-HMAC-CHAP
 	TLS  *auth.TLS  // if set, every connection uses TLS or fails
+
+	noKeepAliveTimer bool // see Connect
 }
 
 // complete validates the options and fills in the defaults.
