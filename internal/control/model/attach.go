@@ -62,6 +62,9 @@ func (m *Model) attachWith(ctx context.Context, deviceName string, wanted *Attac
 		return present, m.refresh(ctx, present, wanted)
 	}
 
+	if err := m.checkAlias(ctx, wanted); err != nil {
+		return nil, err
+	}
 	if d, absent := m.findDevice(deviceName); absent == nil {
 		if _, err := m.chooseNSID(d, wanted.id, wanted.NSID); err != nil {
 			return nil, err
@@ -135,6 +138,8 @@ func attachErrorKind(ctx context.Context, err error) Kind {
 		return KindOf(ctx.Err())
 	case errors.Is(err, remote.ErrInvalid), errors.Is(err, remote.ErrWrongSubsystem):
 		return Invalid
+	case errors.Is(err, remote.ErrInUse):
+		return AlreadyExists
 	case errors.Is(err, remote.ErrAuthentication):
 		return PermissionDenied
 	case errors.Is(err, remote.ErrNotFound):
