@@ -13,12 +13,14 @@ var (
 		(*simulation).breakPort,
 		(*simulation).breakPort,
 		(*simulation).breakPort,
+		(*simulation).updateAnyTenant,
 	}
 	// tenantFaults must delay only their own tenant. They happen in every run.
 	tenantFaults = []func(*tenant){
 		(*tenant).throttle,
 		(*tenant).stick,
 		(*tenant).flood,
+		(*tenant).update,
 	}
 )
 

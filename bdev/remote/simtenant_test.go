@@ -23,6 +23,7 @@ type tenant struct {
 	spec      Spec
 	drive     *drive
 	encrypted bool
+	updating  bool
 	fenced    *atomic.Bool // as the volume last reported
 
 	mustProgress bool          // no fault is its own, so each request must succeed within healthyLatency
