@@ -55,6 +55,7 @@ type simController struct {
 	port      *simPort
 	subsystem *simSubsystem // nil for discovery
 	id        uint16
+	hostID    [16]byte
 	identity  nvme.IdentifyController
 	admin     *simConn
 	config    uint32
@@ -138,6 +139,7 @@ func (c *simConn) connect(command *nvme.Command, wire []byte) (nvme.Status, uint
 		return nvme.Success, 0
 	}
 	controller := &simController{port: p, id: p.firstID + uint16(len(p.controllers)), admin: c, keepAlive: time.Duration(command.CDW12) * time.Millisecond}
+	controller.hostID = data.HostID
 	if at := slices.IndexFunc(p.subsystems, func(s *simSubsystem) bool { return s.nqn == name }); at >= 0 {
 		controller.subsystem = p.subsystems[at]
 	} else if name != nvme.DiscoveryNQN {

@@ -150,7 +150,7 @@ func (w *world) connections() []*simConn {
 		if c.controller == nil {
 			return -1
 		}
-		return int(c.controller.id)<<16 | int(c.qid)
+		return int(c.controller.hostID[0])<<32 | int(c.controller.id)<<16 | int(c.qid)
 	}
 	w.conns = slices.DeleteFunc(w.conns, func(c *simConn) bool {
 		c.mu.Lock()

@@ -26,6 +26,7 @@ func (v *Volume) Update(ctx context.Context, spec Spec, required []Endpoint, com
 	}
 	identity, probed := v.Identity(), p.Identity()
 	identity.Discovered, identity.FenceTime = probed.Discovered, max(identity.FenceTime, probed.FenceTime)
+	identity.Serial, identity.Admitted = probed.Serial, probed.Admitted
 	if err := commit(identity); err != nil {
 		return err
 	}

@@ -79,13 +79,15 @@ func TestUpdateRescuesAVolumeWhosePathsAreDead(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, func(t *testing.T, w *world) {
 				old, next := w.newPort(), w.newPort()
+				next.firstID = old.firstID // A target that has moved numbers its controllers afresh.
 				old.list(logEntry(subNQN, old.address))
 				next.list(logEntry(subNQN, next.address))
 				d := w.attach(discoverySpec(old))
 				d.atOnce(write(0, 1, 'a'))
 				kill(w, old)
 				waiting := d.start(read(0, 1))
-				if stored := d.update(discoverySpec(next), next); !slices.Equal(stored.Discovered, endpointsOf(next)) {
+				if stored := d.update(discoverySpec(next), next); !slices.Equal(stored.Discovered, endpointsOf(next)) ||
+					!slices.Equal(stored.Admitted, endpointsOf(next)) {
 					t.Errorf("it stored %+v", stored)
 				}
 				wantFilled(t, d.expect(waiting, nvme.Success, 0, 11*time.Second).memory.Bytes, 'a')
@@ -102,11 +104,13 @@ func TestUpdateThatFailsLeavesTheVolumeAlone(t *testing.T) {
 		standby, other := anaPorts(w, ANAInaccessible)[0], newSimNamespace(1)
 		down.down, silent.silent, other.uuid[1] = true, true, 1
 		foreign.subsystems = []*simSubsystem{{nqn: subNQN, namespaces: map[uint32]*simNamespace{1: other}}}
+		twin := w.newPort() // a copy of the target
+		twin.firstID = own.firstID
 		d := w.attach(directSpec(own))
 		for _, c := range []struct {
 			port *simPort
 			want error
-		}{{down, ErrUnreachable}, {silent, ErrUnreachable}, {foreign, ErrChanged}, {standby, ErrLastPath}} {
+		}{{down, ErrUnreachable}, {silent, ErrUnreachable}, {foreign, ErrChanged}, {twin, ErrChanged}, {standby, ErrLastPath}} {
 			if _, err := d.tryUpdate(directSpec(c.port), c.port); !errors.Is(err, c.want) {
 				t.Errorf("%s gave %v, want %v", c.port.address, err, c.want)
 			}
