@@ -103,7 +103,7 @@ func (sc *scanner) admit(i *validation) (decided bool, refusal error) {
 			sc.path.work.raise()
 			return false, nil
 		case !i.rivalAnswered:
-			return true, unrelated(other, r.reason)
+			return true, fmt.Errorf("%w; %w", unrelated(other, r.reason), errRivalSilent)
 		case serial != r.session.serial():
 			id.Admitted = without(slices.Clone(id.Admitted), vp.endpoint())
 			return true, unrelated(other, r.reason)

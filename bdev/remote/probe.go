@@ -10,6 +10,9 @@ import (
 // ErrLastPath refuses an update that would take away every path that can serve I/O.
 var ErrLastPath = errors.New("no usable path would be left")
 
+// errRivalSilent marks a refusal that ends if the other path turns out to be dead, so a probe waits for that.
+var errRivalSilent = errors.New("that one does not answer, so this one will be checked again")
+
 // probe tries a spec on a volume of its own, which takes no I/O. So the new paths get every check that a path
 // gets, and nothing that they say reaches the real volume. The fabric's mutex guards it.
 type probe struct {
@@ -105,7 +108,8 @@ func (p *probe) verdict() (pending string, err error) {
 	for _, vp := range p.volumePaths {
 		status := vp.status()
 		required := slices.Contains(p.required, status.Endpoint)
-		unsettled := status.State == PathConnecting || status.State == PathDown && errors.Is(status.Err, p.earlier[vp.path])
+		unsettled := status.State == PathConnecting || status.State == PathDown && errors.Is(status.Err, p.earlier[vp.path]) ||
+			errors.Is(status.Err, errRivalSilent)
 		switch {
 		case status.State == PathLive:
 			live, usable = true, usable || vp.usable()
