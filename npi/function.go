@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -46,6 +47,10 @@ type Config struct {
 
 	// NoShadowDoorbells withholds Doorbell Buffer Config from the host.
 	NoShadowDoorbells bool
+	// RetryTime is as in nvmf.ControllerConfig.
+	RetryTime time.Duration
+	// BootVolumeReady, if set, reports whether firmware could read its disk now. No poller calls it.
+	BootVolumeReady func() bool
 }
 
 // Function is one PCIe function. Its methods are for the home poller, except where they say otherwise.
@@ -75,6 +80,9 @@ type Function struct {
 	flushing bool // for a shutdown
 	ending   bool
 	closed   bool // the block is gone
+
+	boot      *bootWait // since the last reset
+	bootWaits sync.WaitGroup
 
 	failure    string
 	interrupts uint64 // of queues that are gone
@@ -112,7 +120,7 @@ func NewFunction(config Config) (*Function, error) {
 			ID: 1, MaxQueues: f.config.MaxQueues,
 			VendorID: vendorID, SubsystemVendorID: vendorID,
 			SGLS: sglSupport, ShadowDoorbells: !config.NoShadowDoorbells,
-			State: f.block.controller,
+			State: f.block.controller, RetryTime: config.RetryTime,
 		})
 	})
 	return f, nil
@@ -170,6 +178,7 @@ func (f *Function) halt() {
 	halted := make(chan struct{})
 	f.config.Home.Post(func() {
 		f.ending = true
+		f.endBootWait()
 		f.stopQueues(func() {})
 		f.WhenSettled(func() {
 			f.forgetQueues()
@@ -179,6 +188,7 @@ func (f *Function) halt() {
 		})
 	})
 	<-halted
+	f.bootWaits.Wait()
 }
 
 func (f *Function) release() {

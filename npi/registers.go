@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// readyTimeout is CAP.TO, in half seconds (NVMe 1.4, 3.1.1). It is long so that a restart of the daemon fits.
-	readyTimeout = 60
+	// readyTimeout is CAP.TO, in half seconds (NVMe 1.4, 3.1.1). It is long so that a restart of the daemon fits, beside bootWaitLimit.
+	readyTimeout = 180
 
 	capabilities = MaxQueueEntries - 1 | nvme.CAPContiguous | readyTimeout<<nvme.CAPTimeoutShift | nvme.CAPCommandSetNVM
 
@@ -193,6 +193,7 @@ func (f *Function) dropQueues() {
 func (f *Function) finishReset() {
 	r := f.block.registers
 	f.controller.Reset()
+	f.endBootWait()
 	if r.csts&(nvme.CSTSReady|nvme.CSTSFatal) != 0 {
 		r.resets++
 	}
@@ -212,6 +213,9 @@ func (f *Function) finishReset() {
 func (f *Function) enable() {
 	r := f.block.registers
 	if r.running == 0 {
+		if f.waitsForBootVolume() {
+			return
+		}
 		if err := f.createAdminQueues(); err != nil {
 			f.markFailed(fmt.Errorf("cannot enable the controller: %w", err))
 			return

@@ -53,6 +53,9 @@ func TestDisableAndEnableWithoutWaiting(t *testing.T) {
 
 func TestShutdownWaitsForTheFlushButTheLinkDoesNot(t *testing.T) {
 	r := newRig(t)
+	address, _ := r.alloc(page)
+	r.mustAdmin(nvme.Command{Opcode: nvme.AdminIdentify, CDW10: uint32(nvme.CNSController), PRP1: address})
+	equal(t, "an unflushed write", r.createPair(3, 4).status(blockIO(nvme.OpWrite, 0, address)), nvme.Success)
 	r.device.Stall()
 	r.write(nvme.RegCC, nvme.CCEnable|nvme.CCEntrySizes|nvme.CCShutdownNormal)
 	r.settle()

@@ -12,7 +12,9 @@ const (
 	FeatureInterruptVector      uint8 = 0x09
 	FeatureWriteAtomicity       uint8 = 0x0a
 	FeatureAsyncEventConfig     uint8 = 0x0b
+	FeatureTimestamp            uint8 = 0x0e
 	FeatureKeepAliveTimer       uint8 = 0x0f
+	FeatureHostBehavior         uint8 = 0x16
 )
 
 // Notices, as bits of IdentifyController.OAES and of FeatureAsyncEventConfig (NVMe 1.4, 5.21.1.11).

@@ -9,6 +9,8 @@ const (
 	CNSController           uint8 = 0x01
 	CNSActiveNamespaces     uint8 = 0x02
 	CNSNamespaceDescriptors uint8 = 0x03
+	CNSNamespaceControllers uint8 = 0x12
+	CNSControllers          uint8 = 0x13
 )
 
 // Types of namespace identification descriptor. Each is a type byte, a length byte, two reserved bytes and the

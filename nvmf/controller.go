@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/npid-project/npid/internal/commit"
-	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
 )
 
@@ -21,6 +20,10 @@ type ControllerConfig struct {
 	SubsystemVendorID uint16
 	SGLS              uint32
 	ShadowDoorbells   bool
+
+	// RetryTime is the sum of the delays that a host is asked to leave between
+	// six tries of a command whose volume cannot be reached. Zero asks for none.
+	RetryTime time.Duration
 
 	// Fabrics is nil for PCIe.
 	Fabrics *FabricsConfig
@@ -42,10 +45,11 @@ type FabricsConfig struct {
 
 // Controller is one host's view of a subsystem. Only its home poller may use it, except where a method says otherwise.
 type Controller struct {
-	subsystem *Subsystem
-	home      *poller.Poller
-	config    ControllerConfig
-	state     *ControllerState
+	subsystem   *Subsystem
+	home        *poller.Poller
+	config      ControllerConfig
+	state       *ControllerState
+	retryDelays retryDelays
 
 	admin     Queue
 	parked    []*Request // Asynchronous Event Requests
@@ -54,16 +58,17 @@ type Controller struct {
 	keepAlive *poller.Timer
 	timeout   time.Duration // of keepAlive
 
-	writeThrough atomic.Bool // every write must be durable when it completes
-	openQueues   atomic.Int32
-	busyUntil    atomic.Int64 // the busy time is counted up to here
-	errorMu      sync.Mutex
+	writeThrough  atomic.Bool // every write must be durable when it completes
+	delaysRetries atomic.Bool // the host has enabled retry delays
+	openQueues    atomic.Int32
+	busyUntil     atomic.Int64 // the busy time is counted up to here
+	errorMu       sync.Mutex
 }
 
 // NewController adds a controller. Call it on home, or before home knows of it unless it has a keep-alive timeout.
 func (s *Subsystem) NewController(home *poller.Poller, config ControllerConfig) *Controller {
 	config.MaxQueues = min(cmp.Or(config.MaxQueues, MaxQueues), MaxQueues)
-	c := &Controller{subsystem: s, home: home, config: config, state: config.State}
+	c := &Controller{subsystem: s, home: home, config: config, state: config.State, retryDelays: splitRetryTime(config.RetryTime)}
 	if c.state == nil {
 		c.state = new(ControllerState)
 	}
@@ -79,9 +84,19 @@ func (s *Subsystem) NewController(home *poller.Poller, config ControllerConfig) 
 	if c.state.version == 0 {
 		c.state.createdUnix = time.Now().Unix()
 		c.forgetHost()
+		if config.Fabrics == nil { // A host on a fabric may remember an earlier controller's namespaces.
+			c.state.absent = everyNamespace
+		}
 		commit.Store32(&c.state.version, stateVersion)
+	} else if c.state.running != 0 {
+		for _, ns := range s.active() {
+			ns.noteWrite() // The predecessor may have had some.
+		}
 	}
-	c.applyCachePolicy()
+	if extra := &c.state.extra; extra.timestampBase == 0 && extra.timestampSet == 0 {
+		extra.timestampBase = time.Now().UnixMilli()
+	}
+	c.applyFeatures()
 	c.noticeChanges(0)
 	s.controllers[c] = struct{}{}
 	return c
@@ -101,6 +116,8 @@ func (c *Controller) Reset() {
 
 // HostLeft is the controller's loss of power. It counts as unsafe unless a Shutdown came after the last admin command.
 func (c *Controller) HostLeft() {
+	c.state.absent, c.state.cache = everyNamespace, cacheUnreported
+	c.applyFeatures()
 	if c.state.running != 0 {
 		c.state.running = 0
 		c.state.unsafeShutdowns++
@@ -109,7 +126,8 @@ func (c *Controller) HostLeft() {
 
 func (c *Controller) forgetHost() {
 	c.state.features = defaultFeatures()
-	c.applyCachePolicy()
+	c.state.extra = extraFeatures{timestampBase: time.Now().UnixMilli()}
+	c.applyFeatures()
 	c.noticeChanges(0)
 	c.state.events.clear()
 }
@@ -118,48 +136,7 @@ func (c *Controller) cancelOwnRequests() {
 	for len(c.parked) > 0 {
 		c.parked[0].Cancel()
 	}
-	if s := c.shutdown; s != nil {
-		c.shutdown = nil
-		s.request.Cancel()
-	}
-}
-
-// Shutdown flushes every namespace and calls done, perhaps before it returns (NVMe 1.4, 7.6.2).
-// A Reset, Close or second Shutdown that comes first calls it off.
-func (c *Controller) Shutdown(done func(nvme.Status)) {
-	s := &shutdown{controller: c, done: done}
-	earlier := c.shutdown
-	c.shutdown = s
-	if earlier != nil {
-		earlier.request.Cancel()
-	}
-	s.request.Transport = s
-	s.request.Command = nvme.Command{Opcode: nvme.OpFlush, NSID: nvme.AllNamespaces, CID: noCommand}
-	s.request.begin(&c.admin)
-	s.request.flushAll()
-}
-
-// shutdown is the transport of the flush that Shutdown makes.
-type shutdown struct {
-	controller *Controller
-	request    Request
-	done       func(nvme.Status)
-}
-
-func (*shutdown) Map(*Request, int, bool) nvme.Status { return nvme.InternalError }
-
-func (s *shutdown) Complete(r *Request) {
-	c := s.controller
-	if c.shutdown != s {
-		return
-	}
-	c.shutdown = nil
-	if r.Status == nvme.Success {
-		c.state.running = 0
-		c.state.cache = cacheUnreported // The next driver will ask again.
-		c.applyCachePolicy()
-	}
-	s.done(r.Status)
+	c.cancelShutdown()
 }
 
 // Close cancels parked Asynchronous Event Requests, and leaves the state as it
@@ -185,29 +162,19 @@ func (c *Controller) setKeepAlive(timeout time.Duration) {
 	}
 }
 
-// hasWriteCache mirrors the devices, and then keeps to its answer: a host asks
-// only once. With no namespace yet it says yes, which is safe for any to come.
-func (c *Controller) hasWriteCache() bool {
+// reportWriteCache notes that Identify has told the host of a cache, which it always does: any volume
+// may have one. A driver that was told otherwise does not ask again, so that stays on record.
+func (c *Controller) reportWriteCache() {
 	if c.state.cache == cacheUnreported {
-		namespaces := c.subsystem.active()
-		reported := cacheAbsent
-		if len(namespaces) == 0 {
-			reported = cachePresent
-		}
-		for _, ns := range namespaces {
-			if ns.disk.Refresh().WriteCache {
-				reported = cachePresent
-			}
-		}
-		c.state.cache = reported
-		c.applyCachePolicy()
+		c.state.cache = cachePresent
+		c.applyFeatures()
 	}
-	return c.state.cache == cachePresent
 }
 
-// applyCachePolicy writes through unless the host knows that it must flush.
-func (c *Controller) applyCachePolicy() {
+// applyFeatures publishes what I/O queues need. They write through unless the host knows that it must flush.
+func (c *Controller) applyFeatures() {
 	c.writeThrough.Store(c.state.cache != cachePresent || c.state.features.writeCache == 0)
+	c.delaysRetries.Store(c.state.extra.advancedRetry != 0 && c.config.RetryTime > 0)
 }
 
 // markBusy counts the milliseconds of a command that no other has counted, and returns when the last ends.

@@ -137,7 +137,7 @@ func (c *Controller) noticeChanges(changed namespaceSet) {
 		c.raise(nvme.EventNamespaceChanged)
 	}
 
-	warnings, _ := c.health()
+	warnings, _ := c.health(c.subsystem.active())
 	warnings &= uint8(enabled)
 	switch risen := warnings &^ e.warnings; {
 	case risen&warningTemperature != 0:

@@ -74,7 +74,7 @@ func (c *Controller) setting(f *features, command *nvme.Command) setting {
 			index = command.NSID - 1
 		}
 		return setting{value: &f.recoveryLimit[index], mask: 0xffff, refused: deallocatedError}
-	case id == nvme.FeatureVolatileWriteCache && c.hasWriteCache():
+	case id == nvme.FeatureVolatileWriteCache:
 		return setting{value: &f.writeCache, mask: 1}
 	case id == nvme.FeatureWriteAtomicity:
 		return setting{value: &f.atomicity, mask: 1}
@@ -93,7 +93,14 @@ func (c *Controller) featureValue(command *nvme.Command, current bool) (value ui
 	switch id := uint8(command.CDW10); {
 	case id == nvme.FeatureNumberOfQueues && !c.subsystem.isDiscovery():
 		return c.queueCounts(), true
-	case id == nvme.FeatureKeepAliveTimer && c.config.Fabrics != nil:
+	case c.featureBytes(id) > 0:
+		return 0, true
+	case id == nvme.FeatureKeepAliveTimer && c.config.Fabrics == nil:
+		if current {
+			value = c.state.extra.keepAlive
+		}
+		return value, true
+	case id == nvme.FeatureKeepAliveTimer:
 		if current {
 			return uint32(c.timeout.Milliseconds()), true
 		}
@@ -130,6 +137,13 @@ func (c *Controller) getFeature(r *Request) nvme.Status {
 		}
 	}
 	r.Result = uint64(value)
+	if id := uint8(r.Command.CDW10); c.featureBytes(id) > 0 && selection != selectCapabilities {
+		var data []byte
+		if selection == selectCurrent {
+			data = c.featureData(id)
+		}
+		return r.reply(data, c.featureBytes(id))
+	}
 	return nvme.Success
 }
 
@@ -152,7 +166,7 @@ func (c *Controller) setFeature(r *Request) {
 		r.finish(status)
 		return
 	}
-	c.applyCachePolicy()
+	c.applyFeatures()
 	if uint8(r.Command.CDW10) == nvme.FeatureVolatileWriteCache && c.state.features.writeCache == 0 {
 		r.flushAll() // The host will not flush what the cache still holds.
 		return
@@ -181,8 +195,14 @@ func (c *Controller) storeFeature(r *Request) nvme.Status {
 	case nvme.FeatureNumberOfQueues:
 		return c.grantQueues(r)
 	case nvme.FeatureKeepAliveTimer:
-		c.setKeepAlive(time.Duration(argument) * time.Millisecond)
+		if c.config.Fabrics == nil {
+			c.state.extra.keepAlive = argument
+		} else {
+			c.setKeepAlive(time.Duration(argument) * time.Millisecond)
+		}
 		return nvme.Success
+	case nvme.FeatureTimestamp, nvme.FeatureHostBehavior:
+		return c.storeFeatureData(r, id)
 	}
 	f := &c.state.features
 	s := c.setting(f, command)

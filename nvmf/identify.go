@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -25,9 +26,11 @@ const (
 	cmicManyControllers     = 1 << 1
 	ctrattLongHostID        = 1 << 0
 	firmwareOneReadOnlySlot = 1<<1 | 1
+	lpaNamespaceSMART       = 1 << 0
 	lpaCommandEffects       = 1 << 1
 	lpaOffsets              = 1 << 2
 	oncsSaveAndSelect       = 1 << 4
+	oncsTimestamp           = 1 << 6
 	vwcPresent              = 1 << 0
 	vwcFlushAll             = 3 << 1
 )
@@ -37,27 +40,67 @@ func (c *Controller) identify(r *Request) nvme.Status {
 	cns, nsid := uint8(r.Command.CDW10), r.Command.NSID
 	ns := c.subsystem.namespace(nsid)
 	var data []byte
+	var told, active namespaceSet // the NSIDs that the reply covers, and those of them that are active
 	switch {
 	case cns == nvme.CNSController:
 		data = nvme.Marshal(c.identifyController())
-	case cns > nvme.CNSNamespaceDescriptors || c.subsystem.isDiscovery():
+	case c.subsystem.isDiscovery():
+		return invalidField
+	case cns == nvme.CNSControllers, cns == nvme.CNSNamespaceControllers && ns != nil:
+		data = c.subsystem.listControllers(uint16(r.Command.CDW10 >> 16))
+	case cns == nvme.CNSNamespaceControllers && validNSID(nsid): // No controller has it.
+	case cns > nvme.CNSNamespaceDescriptors:
 		return invalidField
 	case cns == nvme.CNSActiveNamespaces:
 		if nsid >= nvme.AllNamespaces-1 {
 			return invalidNamespace
 		}
-		data = c.subsystem.listAfter(nsid)
+		data, active = c.subsystem.listAfter(nsid)
+		told = everyNamespace << nsid
 	case !validNSID(nsid):
 		return invalidNamespace
 	case cns == nvme.CNSNamespaceDescriptors:
 		if ns == nil {
 			return inactiveNamespace
 		}
-		data = ns.descriptors()
-	case ns != nil: // An inactive namespace reads as zeroes.
-		data = nvme.Marshal(ns.identify(c.config.Fabrics != nil))
+		data, active = ns.descriptors(), 1<<(nsid-1)
+	case ns != nil:
+		data, active = nvme.Marshal(ns.identify(c.config.Fabrics != nil)), 1<<(nsid-1)
+	default: // An inactive namespace reads as zeroes.
+		told = 1 << (nsid - 1)
 	}
-	return r.reply(data, nvme.IdentifyBytes)
+	commit.Store64(&c.state.absent, c.state.absent&^active)
+	status := r.reply(data, nvme.IdentifyBytes)
+	if status == nvme.Success {
+		commit.Store64(&c.state.absent, c.state.absent|told&^active)
+	}
+	return status
+}
+
+// KnownNamespaces has bit n-1 set if some host may take NSID n for a namespace: Identify has
+// shown it one there, and has not since shown it that there is none. No poller may call it.
+func (s *Subsystem) KnownNamespaces() (known uint64) {
+	for _, c := range s.allControllers() {
+		c.home.Call(func() {
+			if !c.closed {
+				known |= ^c.state.absent
+			}
+		})
+	}
+	return known
+}
+
+// listControllers is the count and then the ids from first on, in increasing order (NVMe 1.4, Controller List).
+func (s *Subsystem) listControllers(first uint16) []byte {
+	var ids []uint16
+	for _, c := range s.allControllers() {
+		if c.config.ID >= first {
+			ids = append(ids, c.config.ID)
+		}
+	}
+	slices.Sort(ids)
+	ids = ids[:min(len(ids), nvme.IdentifyBytes/2-1)]
+	return nvme.Marshal(slices.Insert(ids, 0, uint16(len(ids))))
 }
 
 func (c *Controller) identifyController() *nvme.IdentifyController {
@@ -98,29 +141,29 @@ func (c *Controller) describeStorage(id *nvme.IdentifyController) {
 	id.CNTRLTYPE = controllerTypeIO
 	id.ACL = maxAborts - 1
 	id.FRMW = firmwareOneReadOnlySlot
-	id.LPA |= lpaCommandEffects
+	id.LPA |= lpaNamespaceSMART | lpaCommandEffects
 	id.ELPE = errorLogEntries - 1
 	id.WCTEMP, id.CCTEMP = warningKelvin, criticalKelvin
 	id.SQES, id.CQES = 0x66, 0x44 // log2 of the largest and smallest entry
 	id.NN = MaxNamespaces
-	id.ONCS = nvme.ONCSCompare | nvme.ONCSDatasetManagement | nvme.ONCSWriteZeroes | oncsSaveAndSelect
-	id.VWC = vwcFlushAll
-	if c.hasWriteCache() {
-		id.VWC |= vwcPresent
-	}
+	id.ONCS = nvme.ONCSCompare | nvme.ONCSDatasetManagement | nvme.ONCSWriteZeroes | oncsSaveAndSelect | oncsTimestamp
+	id.VWC = vwcFlushAll | vwcPresent
+	c.reportWriteCache()
+	id.CRDT = c.retryDelays
 	if c.config.ShadowDoorbells {
 		id.OACS = nvme.OACSDoorbellBuffer
 	}
 }
 
 // listAfter is the Active Namespace ID list, in increasing order (NVMe 1.4, 5.15.2).
-func (s *Subsystem) listAfter(nsid uint32) (list []byte) {
+func (s *Subsystem) listAfter(nsid uint32) (list []byte, listed namespaceSet) {
 	for _, ns := range s.active() {
 		if ns.nsid > nsid {
 			list = binary.LittleEndian.AppendUint32(list, ns.nsid)
+			listed |= 1 << (ns.nsid - 1)
 		}
 	}
-	return list
+	return list, listed
 }
 
 // identify is Identify Namespace (NVMe 1.4, 5.15.2.1).

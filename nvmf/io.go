@@ -17,10 +17,11 @@ func (r *Request) start(op Operation, ch channel) {
 		return
 	}
 	io, status := &r.io, nvme.Success
-	r.disk, io.Op, io.Ranges = ch.disk, op, nil
+	r.channel, io.Op, io.Ranges = ch, op, nil
 	io.FUA = op.Modifies() && r.queue.controller.writeThrough.Load()
 	switch op {
 	case OperationFlush:
+		r.flush = ch.namespace.beginFlush()
 	case OperationDeallocate:
 		status = r.mapRanges()
 	default:
@@ -70,21 +71,24 @@ func (r *dsmRanges) At(index int) (lba uint64, blocks uint32, status nvme.Status
 }
 
 // flushAll flushes every namespace even if some fail, and reports the first failure (NVMe 1.4, 6.8).
-func (r *Request) flushAll() {
-	r.io.Op, r.outcome = OperationFlush, nvme.Success
+func (r *Request) flushAll() { r.flushRange(1, MaxNamespaces) }
+
+func (r *Request) flushRange(first, last uint32) {
+	r.io.Op, r.outcome, r.flushing, r.lastNSID = OperationFlush, nvme.Success, first-1, last
 	r.flushNext()
 }
 
 func (r *Request) flushNext() {
-	for r.flushing < MaxNamespaces {
+	for r.flushing < r.lastNSID {
 		if r.cancelled {
 			r.finish(nvme.AbortRequested)
 			return
 		}
 		r.flushing++
-		if r.disk = r.queue.group.channel(r.flushing).disk; r.disk != nil {
+		if r.channel = r.queue.group.channel(r.flushing); r.channel.disk != nil {
+			r.flush = r.channel.namespace.beginFlush()
 			r.io.Fetched = r.queue.group.poller.Now() // One disk's latency leaves out another's.
-			r.disk.Submit(&r.io)
+			r.channel.disk.Submit(&r.io)
 			return
 		}
 	}

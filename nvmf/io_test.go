@@ -103,22 +103,28 @@ func TestWriteCache(t *testing.T) {
 	equal(t, "FUA after a reset", g.writeIsFUA(1, 0), false)
 }
 
-func TestCacheThatArrivesAfterIdentifyIsWrittenThrough(t *testing.T) {
-	g := newRig(t, 1, nvmf.ControllerConfig{})
-	equal(t, "VWC", g.identity().VWC&1, 0)
-	g.expect(g.admin(setFeature(nvme.FeatureVolatileWriteCache, 1), nil), nvme.InvalidField)
-	g.devices[1].Change(withCache)
-	g.add(2)
+func TestCacheIsReportedWhateverTheVolumesHave(t *testing.T) {
+	for namespaces := range 2 {
+		equal(t, "VWC", newRig(t, namespaces, nvmf.ControllerConfig{}).identity().VWC&1, 1)
+	}
+}
+
+func TestAdoptedHostThatWasToldOfNoCacheIsWrittenThrough(t *testing.T) {
+	const cacheOffset, cacheAbsent = 0x1006, 2 // as release ebb7979 saved it
+	state := new(nvmf.ControllerState)
+	newRig(t, 1, nvmf.ControllerConfig{State: state}).identity()
+	equal(t, "the saved answer", stateBytes(state)[cacheOffset], 1)
+	stateBytes(state)[cacheOffset] = cacheAbsent
+	g := successor(t, state, 1)
+	g.identity() // A tool may ask without the driver's knowing.
 	g.controller.Reset()
-	equal(t, "VWC for the same driver", g.identity().VWC&1, 0)
-	equal(t, "FUA", g.writeIsFUA(2, 0), true)
+	g.identity()
+	equal(t, "FUA", g.writeIsFUA(1, 0), true)
 
 	g.controller.Shutdown(func(nvme.Status) {})
 	g.controller.Reset()
-	equal(t, "VWC for the next driver", g.identity().VWC&1, 1)
-	equal(t, "FUA for the next driver", g.writeIsFUA(2, 0), false)
-
-	equal(t, "VWC with no namespace", newRig(t, 0, nvmf.ControllerConfig{}).identity().VWC&1, 1)
+	g.identity()
+	equal(t, "FUA for the next driver", g.writeIsFUA(1, 0), false)
 }
 
 func TestFlushOfAllNamespaces(t *testing.T) {

@@ -87,6 +87,7 @@ func TestShutdownWaitsForTheFlush(t *testing.T) {
 	g := newRig(t, 1, nvmf.ControllerConfig{})
 	var outcomes []nvme.Status
 	done := func(status nvme.Status) { outcomes = append(outcomes, status) }
+	g.writeUnflushed(1)
 	g.devices[0].Stall()
 	g.controller.Shutdown(done)
 	g.controller.Reset()
@@ -95,6 +96,7 @@ func TestShutdownWaitsForTheFlush(t *testing.T) {
 	equal(t, "shutdowns finished while the device stalls", len(outcomes), 0)
 	g.devices[0].Resume()
 	g.settle()
+	g.writeUnflushed(1)
 	g.devices[0].Fail(nvme.WriteFault)
 	g.controller.Shutdown(done)
 	if len(outcomes) != 2 || outcomes[0] != nvme.Success || outcomes[1].Code() != nvme.WriteFault {
@@ -105,6 +107,7 @@ func TestShutdownWaitsForTheFlush(t *testing.T) {
 func TestCloseDuringAShutdownLetsGoOfTheState(t *testing.T) {
 	state := new(nvmf.ControllerState)
 	g := newRig(t, 1, nvmf.ControllerConfig{State: state})
+	g.writeUnflushed(1)
 	g.devices[0].Stall()
 	g.controller.Shutdown(func(nvme.Status) { t.Error("the shutdown finished") })
 	g.controller.Close()
@@ -135,7 +138,7 @@ func stateBytes(state *nvmf.ControllerState) []byte {
 func TestStateFitsSharedMemory(t *testing.T) {
 	kind := reflect.TypeFor[nvmf.ControllerState]()
 	equal(t, "has pointers", hasPointers(kind), false)
-	equal(t, "size (a new layout needs a new version)", kind.Size(), 10880)
+	equal(t, "size (a new layout needs a new version)", kind.Size(), 10944)
 
 	state := new(nvmf.ControllerState)
 	equal(t, "a new state's fault", state.Validate(), nil)

@@ -1,6 +1,7 @@
 package nvmf
 
 import (
+	"cmp"
 	"encoding/binary"
 	"time"
 
@@ -26,14 +27,19 @@ func (c *Controller) getLogPage(r *Request) nvme.Status {
 	length := (uint64(command.CDW11&0xffff)<<16 | uint64(command.CDW10>>16) + 1) * 4
 	offset := uint64(command.CDW13)<<32 | uint64(command.CDW12)
 	if r.Replayed && page == nvme.LogChangedNamespaces {
-		c.state.events.changed = ^namespaceSet(0) // The predecessor may have emptied the list, and naming too many does no harm.
+		c.state.events.changed = everyNamespace // The predecessor may have emptied the list, and naming too many does no harm.
 	}
-	log := c.logPage(page)
+	var of *namespace
+	if page == nvme.LogSMART && !namesController(command.NSID) && !c.subsystem.isDiscovery() {
+		if of = c.subsystem.namespace(command.NSID); of == nil {
+			return cmp.Or(c.checkFeatureNamespace(command.NSID), inactiveNamespace)
+		}
+	}
+	log := c.logPage(page, of)
 	switch {
 	case log == nil:
 		return nvme.InvalidLogPage | nvme.DoNotRetry
-	case length > bdev.MaxTransferBytes || offset%4 != 0 || offset > uint64(len(log)),
-		page == nvme.LogSMART && !namesController(command.NSID):
+	case length > bdev.MaxTransferBytes || offset%4 != 0 || offset > uint64(len(log)):
 		return invalidField
 	}
 	status := r.reply(log[offset:], int(length))
@@ -47,7 +53,7 @@ func (c *Controller) getLogPage(r *Request) nvme.Status {
 }
 
 // logPage returns a whole log, or nil if there is no such log (NVMe 1.4, 5.14.1).
-func (c *Controller) logPage(page uint8) []byte {
+func (c *Controller) logPage(page uint8, of *namespace) []byte {
 	if c.subsystem.isDiscovery() {
 		if page != nvme.LogDiscovery {
 			return nil
@@ -58,7 +64,7 @@ func (c *Controller) logPage(page uint8) []byte {
 	case nvme.LogError:
 		return c.errorLog()
 	case nvme.LogSMART:
-		return nvme.Marshal(c.smartLog())
+		return nvme.Marshal(c.smartLog(of))
 	case nvme.LogFirmwareSlot:
 		log := make([]byte, firmwareLogBytes)
 		log[0] = 1 // the active slot
@@ -121,8 +127,8 @@ func (c *Controller) errorLog() []byte {
 }
 
 // health returns the devices' critical warnings and highest temperature, which is zero if none has one.
-func (c *Controller) health() (warnings uint8, kelvin uint16) {
-	for _, ns := range c.subsystem.active() {
+func (c *Controller) health(namespaces []*namespace) (warnings uint8, kelvin uint16) {
+	for _, ns := range namespaces {
 		info := ns.disk.Refresh()
 		warnings |= info.CriticalWarning
 		kelvin = max(kelvin, info.TemperatureKelvin)
@@ -135,16 +141,24 @@ func (c *Controller) health() (warnings uint8, kelvin uint16) {
 }
 
 // smartLog counts data in thousands of 512-byte units, rounded up (NVMe 1.4, 5.14.1.2).
-func (c *Controller) smartLog() *nvme.SMARTLog {
-	state := c.state
+// If of is not nil, the health and the counts of data and commands are that namespace's.
+func (c *Controller) smartLog(of *namespace) *nvme.SMARTLog {
+	state, namespaces := c.state, c.subsystem.active()
+	var counters []*queueCounters
+	if of != nil {
+		namespaces, counters = []*namespace{of}, of.allCounters()
+	} else {
+		for i := range state.queues {
+			counters = append(counters, &state.queues[i])
+		}
+	}
 	log := &nvme.SMARTLog{AvailableSpare: 100, SpareThreshold: spareThreshold}
-	log.CriticalWarning, log.TemperatureKelvin = c.health()
+	log.CriticalWarning, log.TemperatureKelvin = c.health(namespaces)
 	if log.CriticalWarning&warningSpare != 0 {
 		log.AvailableSpare = 0
 	}
 	var sectorsRead, sectorsWritten uint64
-	for i := range state.queues {
-		q := &state.queues[i]
+	for _, q := range counters {
 		log.HostReads.Low += q.reads.Load()
 		log.HostWrites.Low += q.writes.Load()
 		sectorsRead += q.sectorsRead.Load()

@@ -2,6 +2,8 @@ package nvmf
 
 import (
 	"math/bits"
+	"sync"
+	"sync/atomic"
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/nvme"
@@ -15,10 +17,32 @@ const inactiveNamespace = nvme.InvalidField | nvme.DoNotRetry
 // namespaceSet has bit n-1 for NSID n.
 type namespaceSet = uint64
 
+const everyNamespace = ^namespaceSet(0)
+
 type namespace struct {
 	nsid uint32
 	id   [16]byte
 	disk *bdev.Disk
+
+	unflushed    atomic.Uint64 // allFlushed, written, or a flush's number
+	flushes      atomic.Uint64
+	failingSince atomic.Int64 // when an outage failed its first command, or zero
+
+	mu       sync.Mutex
+	counters []*queueCounters // one for each poller
+}
+
+func (ns *namespace) newCounters() *queueCounters {
+	ns.mu.Lock()
+	defer ns.mu.Unlock()
+	ns.counters = append(ns.counters, new(queueCounters))
+	return ns.counters[len(ns.counters)-1]
+}
+
+func (ns *namespace) allCounters() []*queueCounters {
+	ns.mu.Lock()
+	defer ns.mu.Unlock()
+	return ns.counters
 }
 
 func (ns *namespace) blockShift() uint8 {
@@ -35,6 +59,8 @@ type group struct {
 // channel is a namespace's part of one poller.
 type channel struct {
 	disk       *bdev.DiskChannel
+	namespace  *namespace
+	counters   *queueCounters
 	blockShift uint8
 }
 
@@ -43,7 +69,7 @@ func (g *group) channel(nsid uint32) channel {
 	ch := &g.channels[nsid-1]
 	if ch.disk == nil {
 		if ns := g.subsystem.namespace(nsid); ns != nil {
-			*ch = channel{ns.disk.Channel(g.poller), ns.blockShift()}
+			*ch = channel{ns.disk.Channel(g.poller), ns, ns.newCounters(), ns.blockShift()}
 		}
 	}
 	return *ch

@@ -70,20 +70,23 @@ func operationOf(opcode uint8) (op Operation, known bool) {
 
 // count adds a finished command to the SMART log (NVMe 1.4, 5.14.1.2).
 func (q *Queue) count(r *Request, status nvme.Status) {
-	const sectorShift = 9
 	now := q.group.poller.Now()
 	if now >= q.busyUntil {
 		q.busyUntil = q.controller.markBusy(r.io.Fetched, now)
 	}
-	if status != nvme.Success {
-		return
+	if status == nvme.Success {
+		q.counters.add(r)
 	}
+}
+
+func (c *queueCounters) add(r *Request) {
+	const sectorShift = 9
 	switch r.io.Op {
 	case OperationRead, OperationCompare:
-		q.counters.reads.Add(1)
-		q.counters.sectorsRead.Add(r.bytes >> sectorShift)
+		c.reads.Add(1)
+		c.sectorsRead.Add(r.bytes >> sectorShift)
 	case OperationWrite:
-		q.counters.writes.Add(1)
-		q.counters.sectorsWritten.Add(r.bytes >> sectorShift)
+		c.writes.Add(1)
+		c.sectorsWritten.Add(r.bytes >> sectorShift)
 	}
 }

@@ -31,12 +31,14 @@ type Request struct {
 	phase     phase
 	cancelled bool
 
-	queue *Queue
-	disk  *bdev.DiskChannel // set while io is submitted
-	bytes uint64            // of a read, write or Compare
-	io    bdev.IO
+	queue   *Queue
+	channel channel // set while io is submitted
+	flush   uint64  // from beginFlush
+	bytes   uint64  // of a read, write or Compare
+	io      bdev.IO
 
 	flushing uint32      // the NSID that a flush of all namespaces has reached, or zero
+	lastNSID uint32      // of that flush
 	outcome  nvme.Status // of that flush so far
 	dsmRange [dsmRangeBytes]byte
 }
@@ -87,8 +89,14 @@ func (r *Request) mapData(bytes int, toHost bool) nvme.Status {
 }
 
 func (r *Request) diskDone(status nvme.Status) {
-	removed := status != nvme.Success && r.disk.Closed()
-	r.disk = nil
+	removed := status != nvme.Success && r.channel.disk.Closed()
+	ch := r.channel
+	r.channel = channel{}
+	if status == nvme.Success {
+		r.noteSuccess(ch)
+	} else if !r.cancelled && !removed {
+		status = r.queue.controller.withRetryDelay(status, ch.namespace, r.queue.group.poller.Now())
+	}
 	if r.flushing != 0 {
 		r.flushed(status, removed)
 		return
@@ -98,6 +106,22 @@ func (r *Request) diskDone(status nvme.Status) {
 	}
 	r.queue.count(r, status)
 	r.finish(status)
+}
+
+// noteSuccess keeps the namespace's records.
+func (r *Request) noteSuccess(ch channel) {
+	ns := ch.namespace
+	if r.io.Op == OperationFlush {
+		ns.endFlush(r.flush)
+		return
+	}
+	if r.io.Op.Modifies() && !r.io.FUA {
+		ns.noteWrite()
+	}
+	if r.io.Op != OperationDeallocate && ns.failingSince.Load() != 0 { // Flushes and deallocations can succeed without the target.
+		ns.failingSince.Store(0)
+	}
+	ch.counters.add(r)
 }
 
 // finish hands r back to its transport, and logs its error if it has one.

@@ -42,6 +42,11 @@ type ControllerState struct {
 	mediaErrors uint64
 	errorCount  uint64
 	errors      [errorLogEntries]nvme.ErrorEntry // a ring, indexed by the entry's count
+
+	// absent has the NSIDs that the host knows to have no namespace.
+	absent namespaceSet
+	extra  extraFeatures
+	_      [32]byte
 }
 
 // queueCounters fills a cache line, since each queue may have its own poller.
@@ -51,7 +56,7 @@ type queueCounters struct {
 	_                      [32]byte
 }
 
-// reportedCache is what Identify has told the host about a volatile write cache.
+// reportedCache is what Identify has told the host about a volatile write cache. Only release ebb7979 said that there was none.
 type reportedCache uint8
 
 const (

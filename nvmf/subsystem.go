@@ -180,10 +180,7 @@ func (s *Subsystem) NamespaceChanged(nsid uint32) {
 
 // notify has each controller look for changes, and count those in the mask as changed in any case.
 func (s *Subsystem) notify(changed namespaceSet) {
-	s.mu.Lock()
-	controllers := slices.Collect(maps.Keys(s.controllers))
-	s.mu.Unlock()
-	for _, c := range controllers {
+	for _, c := range s.allControllers() {
 		c.home.Post(func() { c.noticeChanges(changed) })
 	}
 }
@@ -206,6 +203,12 @@ func (s *Subsystem) groupOn(p *poller.Poller) *group {
 		s.groups[p] = &group{subsystem: s, poller: p}
 	}
 	return s.groups[p]
+}
+
+func (s *Subsystem) allControllers() []*Controller {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.controllers))
 }
 
 func (s *Subsystem) allGroups() []*group {
