@@ -136,6 +136,8 @@ func TestSilentOrDepartedHostLosesItsQueues(t *testing.T) {
 func TestResetEndsQueuesAndDropsEventRequests(t *testing.T) {
 	g := newRig(t, tcptarget.Config{})
 	admin, queue := g.associate(bothDigests)
+	admin.fetch(nvme.Command{Opcode: nvme.AdminIdentify, CDW10: uint32(nvme.CNSController)}, nvme.IdentifyBytes)
+	queue.ok(queue.run(nvme.Command{Opcode: nvme.OpWriteZeroes, NSID: 1})) // for the shutdown to flush
 	admin.write(admin.capsule(requestEvent, nil))
 	g.stallWrite(queue)
 	admin.ok(admin.run(setCC(0)))

@@ -63,5 +63,5 @@ func (c *control) SetLimits(ctx context.Context, r *npidv1.SetLimitsRequest) (*n
 		return nil, err
 	}
 	limits, err := c.model.SetLimits(ctx, deviceName(r.Device), id, cmp.Or(r.Limits, new(npidv1.Limits)))
-	return &npidv1.SetLimitsResponse{Limits: limits}, err
+	return &npidv1.SetLimitsResponse{Limits: limits, Warnings: c.model.LimitWarnings(deviceName(r.Device), id, limits)}, err
 }

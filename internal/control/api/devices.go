@@ -27,7 +27,7 @@ func (c *control) CreateDevice(ctx context.Context, r *npidv1.CreateDeviceReques
 		return nil, err
 	}
 	d, err := c.model.CreateDevice(ctx, spec, wanted)
-	return &npidv1.CreateDeviceResponse{Device: d}, err
+	return &npidv1.CreateDeviceResponse{Device: d, Warnings: model.DeviceWarnings(d.GetSpec())}, err
 }
 
 func (c *control) DeleteDevice(ctx context.Context, r *npidv1.DeleteDeviceRequest) (*npidv1.DeleteDeviceResponse, error) {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/google/uuid"
+	"go.uber.org/zap"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/npid-project/npid/internal/control/store"
@@ -85,6 +86,7 @@ func (m *Model) addDevice(request *DeviceRequest, fresh *volume) (*device, error
 		return nil, err
 	}
 	d.record.Spec = outcome.spec
+	m.logWarnings(DeviceWarnings(outcome.spec), zap.String("device", d.name))
 	if err := m.install(d, d.record, fresh, store.DeleteDevice(d.name)); err != nil {
 		return nil, err
 	}

@@ -79,7 +79,7 @@ func (m *Model) forget(v *volume) error {
 	}
 	defer unlock()
 	record := d.record
-	if d.status().attached {
+	if d.status().attached || d.knownSlots().has(v.nsid) {
 		record.Quarantined = map[uint32]store.Quarantine{}
 		maps.Copy(record.Quarantined, d.record.Quarantined)
 		record.Quarantined[v.nsid] = store.Quarantine{ID: v.id, At: time.Now()}

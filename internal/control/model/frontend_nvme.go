@@ -25,3 +25,5 @@ func (n namespaces) remove(nsid uint32) {
 }
 
 func (n namespaces) changed(nsid uint32) { n.subsystem.NamespaceChanged(nsid) }
+
+func (n namespaces) knownSlots() uint64 { return n.subsystem.KnownNamespaces() }

@@ -2,6 +2,7 @@ package model
 
 import (
 	"context"
+	"math"
 	"os"
 	"path/filepath"
 
@@ -56,6 +57,8 @@ func (f *pcieFrontEnd) start(spec *npidv1.DeviceSpec) (started, error) {
 		Name: f.name, Subsystem: f.subsystem, MaxQueues: int(f.spec.MaxQueues),
 		Pollers: pollers, Home: pollers[int(f.spec.PhysicalId+f.spec.VirtualId)%len(pollers)],
 		Store: parts.Descriptors, Log: parts.Log,
+		NoShadowDoorbells: f.spec.NoShadowDoorbells, BootVolumeReady: f.bootVolumeReady,
+		RetryTime: retryTime(f.spec, f.model.config.Volumes.IOTimeout),
 	})
 	if err != nil {
 		return started{}, err
@@ -76,6 +79,31 @@ func (f *pcieFrontEnd) start(spec *npidv1.DeviceSpec) (started, error) {
 	// A function that has lost its host or its state replays nothing.
 	host := server.Status()
 	return started{spec: spec, replays: host.Attached && host.Failure == ""}, nil
+}
+
+// bootVolumeReady is about the volume with the lowest NSID, which is the one that firmware tries first.
+func (f *pcieFrontEnd) bootVolumeReady() bool {
+	d, absent := f.model.findDevice(f.name)
+	if absent != nil {
+		return true
+	}
+	for _, v := range f.model.volumesOf(d) {
+		switch described := f.model.describeVolume(v); described.State {
+		case npidv1.VolumeState_VOLUME_STATE_LOCKED, npidv1.VolumeState_VOLUME_STATE_DETACHING: // The host does not see it.
+		case npidv1.VolumeState_VOLUME_STATE_ONLINE, npidv1.VolumeState_VOLUME_STATE_DEGRADED:
+			return described.Fences == 0
+		default:
+			return false
+		}
+	}
+	return true
+}
+
+func (f *pcieFrontEnd) knownSlots() uint64 {
+	if f.server == nil {
+		return math.MaxUint64 // Its host may be waiting in the descriptor store.
+	}
+	return f.namespaces.knownSlots()
 }
 
 func (f *pcieFrontEnd) status() hostStatus {

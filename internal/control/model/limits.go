@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/google/uuid"
+	"go.uber.org/zap"
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/internal/control/store"
@@ -79,6 +80,7 @@ func (m *Model) SetLimits(ctx context.Context, deviceName string, id uuid.UUID, 
 	}
 	v.limiter.Set(ratesOf(record.Limits))
 	m.publish(func() { v.record = record })
+	m.logWarnings(m.LimitWarnings("", id, describeLimits(record.Limits)), zap.Stringer("volume", id))
 	return describeLimits(record.Limits), nil
 }
 
@@ -99,5 +101,6 @@ func (m *Model) limitDevice(ctx context.Context, name string, change *npidv1.Lim
 	}
 	d.limiter.Set(ratesOf(record.Limits))
 	m.publish(func() { d.record = record })
+	m.logWarnings(m.LimitWarnings(name, uuid.Nil, describeLimits(record.Limits)), zap.String("device", name))
 	return describeLimits(record.Limits), nil
 }

@@ -48,6 +48,8 @@ func (m *Model) PCIeDevice(field string, pcie *npidv1.PcieSpec) (*DeviceRequest,
 		return nil, Invalidf(field+".physical_id", "%d is past the last bus; qmp.buses has %d slots", pcie.PhysicalId, m.qemu.Slots())
 	case pcie.MaxQueues > npi.MaxQueues:
 		return nil, Invalidf(field+".max_queues", "the most is %d", npi.MaxQueues)
+	case float64(pcie.GetMaxOutageSeconds()) > longestMaxOutage.Seconds():
+		return nil, Invalidf(field+".max_outage_seconds", "the most is %.0f", longestMaxOutage.Seconds())
 	case !known(transportNames, pcie.Transport):
 		return nil, Invalidf(field+".transport", "%d is unknown", pcie.Transport)
 	case !known(doorbellNames, pcie.Doorbells):
@@ -73,6 +75,10 @@ func mergePCIe(present, wanted *npidv1.DeviceSpec) (*npidv1.DeviceSpec, error) {
 		cmp.Or(want.Doorbells, have.Doorbells) != have.Doorbells ||
 		cmp.Or(want.MaxQueues, have.MaxQueues) != have.MaxQueues {
 		return nil, Errorf(AlreadyExists, "device %s has another transport, max_queues or doorbells; delete it to change them", pcieName(have))
+	}
+	if want.NoShadowDoorbells && !have.NoShadowDoorbells ||
+		want.MaxOutageSeconds != nil && maxOutage(want) != maxOutage(have) {
+		return nil, Errorf(AlreadyExists, "device %s has another no_shadow_doorbells or max_outage_seconds; delete it to change them", pcieName(have))
 	}
 	return present, nil
 }

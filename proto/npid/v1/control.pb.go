@@ -230,8 +230,10 @@ func (x *CreateDeviceRequest) GetVolume() *VolumeSpec {
 }
 
 type CreateDeviceResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Device        *Device                `protobuf:"bytes,1,opt,name=device,proto3" json:"device,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Device *Device                `protobuf:"bytes,1,opt,name=device,proto3" json:"device,omitempty"`
+	// Settings that may trouble a host, and what to change.
+	Warnings      []string `protobuf:"bytes,2,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -269,6 +271,13 @@ func (*CreateDeviceResponse) Descriptor() ([]byte, []int) {
 func (x *CreateDeviceResponse) GetDevice() *Device {
 	if x != nil {
 		return x.Device
+	}
+	return nil
+}
+
+func (x *CreateDeviceResponse) GetWarnings() []string {
+	if x != nil {
+		return x.Warnings
 	}
 	return nil
 }
@@ -1413,7 +1422,9 @@ func (x *SetLimitsRequest) GetLimits() *Limits {
 type SetLimitsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Those now in force.
-	Limits        *Limits `protobuf:"bytes,1,opt,name=limits,proto3" json:"limits,omitempty"`
+	Limits *Limits `protobuf:"bytes,1,opt,name=limits,proto3" json:"limits,omitempty"`
+	// Limits that may make a host time out, and what to change.
+	Warnings      []string `protobuf:"bytes,2,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1451,6 +1462,13 @@ func (*SetLimitsResponse) Descriptor() ([]byte, []int) {
 func (x *SetLimitsResponse) GetLimits() *Limits {
 	if x != nil {
 		return x.Limits
+	}
+	return nil
+}
+
+func (x *SetLimitsResponse) GetWarnings() []string {
+	if x != nil {
+		return x.Warnings
 	}
 	return nil
 }
@@ -2047,9 +2065,10 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	" \x03(\tR\bproblems\"k\n" +
 	"\x13CreateDeviceRequest\x12'\n" +
 	"\x04spec\x18\x01 \x01(\v2\x13.npid.v1.DeviceSpecR\x04spec\x12+\n" +
-	"\x06volume\x18\x02 \x01(\v2\x13.npid.v1.VolumeSpecR\x06volume\"?\n" +
+	"\x06volume\x18\x02 \x01(\v2\x13.npid.v1.VolumeSpecR\x06volume\"[\n" +
 	"\x14CreateDeviceResponse\x12'\n" +
-	"\x06device\x18\x01 \x01(\v2\x0f.npid.v1.DeviceR\x06device\"-\n" +
+	"\x06device\x18\x01 \x01(\v2\x0f.npid.v1.DeviceR\x06device\x12\x1a\n" +
+	"\bwarnings\x18\x02 \x03(\tR\bwarnings\"-\n" +
 	"\x13DeleteDeviceRequest\x12\x16\n" +
 	"\x06device\x18\x01 \x01(\tR\x06device\"\x16\n" +
 	"\x14DeleteDeviceResponse\"*\n" +
@@ -2113,9 +2132,10 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\x10SetLimitsRequest\x12\x16\n" +
 	"\x06device\x18\x01 \x01(\tR\x06device\x12\x1b\n" +
 	"\tvolume_id\x18\x02 \x01(\tR\bvolumeId\x12'\n" +
-	"\x06limits\x18\x03 \x01(\v2\x0f.npid.v1.LimitsR\x06limits\"<\n" +
+	"\x06limits\x18\x03 \x01(\v2\x0f.npid.v1.LimitsR\x06limits\"X\n" +
 	"\x11SetLimitsResponse\x12'\n" +
-	"\x06limits\x18\x01 \x01(\v2\x0f.npid.v1.LimitsR\x06limits\"F\n" +
+	"\x06limits\x18\x01 \x01(\v2\x0f.npid.v1.LimitsR\x06limits\x12\x1a\n" +
+	"\bwarnings\x18\x02 \x03(\tR\bwarnings\"F\n" +
 	"\x0fGetStatsRequest\x12\x16\n" +
 	"\x06device\x18\x01 \x01(\tR\x06device\x12\x1b\n" +
 	"\tvolume_id\x18\x02 \x01(\tR\bvolumeId\"\xe7\x01\n" +

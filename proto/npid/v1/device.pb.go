@@ -194,10 +194,15 @@ type PcieSpec struct {
 	VirtualId uint32    `protobuf:"varint,2,opt,name=virtual_id,json=virtualId,proto3" json:"virtual_id,omitempty"`
 	Transport Transport `protobuf:"varint,3,opt,name=transport,proto3,enum=npid.v1.Transport" json:"transport,omitempty"`
 	// The most I/O queue pairs that the host may make. 0 takes the daemon's default.
-	MaxQueues     uint32    `protobuf:"varint,4,opt,name=max_queues,json=maxQueues,proto3" json:"max_queues,omitempty"`
-	Doorbells     Doorbells `protobuf:"varint,5,opt,name=doorbells,proto3,enum=npid.v1.Doorbells" json:"doorbells,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	MaxQueues uint32    `protobuf:"varint,4,opt,name=max_queues,json=maxQueues,proto3" json:"max_queues,omitempty"`
+	Doorbells Doorbells `protobuf:"varint,5,opt,name=doorbells,proto3,enum=npid.v1.Doorbells" json:"doorbells,omitempty"`
+	// Withholds shadow doorbells, so that the host writes a register for each ring.
+	NoShadowDoorbells bool `protobuf:"varint,8,opt,name=no_shadow_doorbells,json=noShadowDoorbells,proto3" json:"no_shadow_doorbells,omitempty"`
+	// The longest outage of a volume that a Linux host waits out, up to 6 hours.
+	// If it is not set, 10 minutes. 0 asks the host for no delay between its retries.
+	MaxOutageSeconds *uint32 `protobuf:"varint,9,opt,name=max_outage_seconds,json=maxOutageSeconds,proto3,oneof" json:"max_outage_seconds,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *PcieSpec) Reset() {
@@ -263,6 +268,20 @@ func (x *PcieSpec) GetDoorbells() Doorbells {
 		return x.Doorbells
 	}
 	return Doorbells_DOORBELLS_UNSPECIFIED
+}
+
+func (x *PcieSpec) GetNoShadowDoorbells() bool {
+	if x != nil {
+		return x.NoShadowDoorbells
+	}
+	return false
+}
+
+func (x *PcieSpec) GetMaxOutageSeconds() uint32 {
+	if x != nil && x.MaxOutageSeconds != nil {
+		return *x.MaxOutageSeconds
+	}
+	return 0
 }
 
 // A subsystem on NVMe/TCP.
@@ -554,7 +573,7 @@ var File_npid_v1_device_proto protoreflect.FileDescriptor
 
 const file_npid_v1_device_proto_rawDesc = "" +
 	"\n" +
-	"\x14npid/v1/device.proto\x12\anpid.v1\x1a\x14npid/v1/limits.proto\"\xcd\x01\n" +
+	"\x14npid/v1/device.proto\x12\anpid.v1\x1a\x14npid/v1/limits.proto\"\xc7\x02\n" +
 	"\bPcieSpec\x12\x1f\n" +
 	"\vphysical_id\x18\x01 \x01(\rR\n" +
 	"physicalId\x12\x1d\n" +
@@ -563,7 +582,10 @@ const file_npid_v1_device_proto_rawDesc = "" +
 	"\ttransport\x18\x03 \x01(\x0e2\x12.npid.v1.TransportR\ttransport\x12\x1d\n" +
 	"\n" +
 	"max_queues\x18\x04 \x01(\rR\tmaxQueues\x120\n" +
-	"\tdoorbells\x18\x05 \x01(\x0e2\x12.npid.v1.DoorbellsR\tdoorbells\"{\n" +
+	"\tdoorbells\x18\x05 \x01(\x0e2\x12.npid.v1.DoorbellsR\tdoorbells\x12.\n" +
+	"\x13no_shadow_doorbells\x18\b \x01(\bR\x11noShadowDoorbells\x121\n" +
+	"\x12max_outage_seconds\x18\t \x01(\rH\x00R\x10maxOutageSeconds\x88\x01\x01B\x15\n" +
+	"\x13_max_outage_seconds\"{\n" +
 	"\aTcpSpec\x12\x16\n" +
 	"\x06subnqn\x18\x01 \x01(\tR\x06subnqn\x12\x1c\n" +
 	"\tlisteners\x18\x02 \x03(\tR\tlisteners\x12$\n" +
@@ -650,6 +672,7 @@ func file_npid_v1_device_proto_init() {
 		return
 	}
 	file_npid_v1_limits_proto_init()
+	file_npid_v1_device_proto_msgTypes[0].OneofWrappers = []any{}
 	file_npid_v1_device_proto_msgTypes[2].OneofWrappers = []any{
 		(*DeviceSpec_Pcie)(nil),
 		(*DeviceSpec_Tcp)(nil),

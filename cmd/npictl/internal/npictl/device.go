@@ -3,9 +3,11 @@ package npictl
 import (
 	"context"
 	"fmt"
+	"math"
 	"regexp"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/proto"
@@ -35,10 +37,18 @@ func (a *app) createDeviceCommand() *cobra.Command {
 	enumFlag(cmd, &pcie.Transport, "transport", "how a host reaches the function")
 	enumFlag(cmd, &pcie.Doorbells, "doorbells", "how a vfio-user client rings doorbells")
 	f.Uint32Var(&pcie.MaxQueues, "max-queues", 0, "the most I/O queues that the host may make")
+	f.BoolVar(&pcie.NoShadowDoorbells, "no-shadow-doorbells", false, "do not offer shadow doorbells to the host")
+	outage := f.Duration("max-outage", 10*time.Minute, "the longest outage of a volume that a Linux host waits out")
 	f.StringSliceVar(&tcp.Listeners, "listen", nil, "`ip:port` on which the subsystem listens (repeatable)")
 	f.StringArrayVar(&tcp.Hosts, "allow-host", nil, "`NQN` of a host that may connect (repeatable)")
 	f.BoolVar(&tcp.AllowAnyHost, "allow-any-host", false, "let every host connect")
 	return a.leaf(cmd, operand{what: "a name: a function such as pf0vf0, or an NQN"}, func(ctx context.Context, name string) error {
+		if *outage < 0 {
+			return usagef("--max-outage cannot be negative")
+		}
+		if f.Changed("max-outage") {
+			pcie.MaxOutageSeconds = new(uint32(min(math.Ceil(outage.Seconds()), math.MaxUint32)))
+		}
 		spec, err := deviceSpec(name, pcie, tcp)
 		if err != nil {
 			return err
@@ -47,6 +57,7 @@ func (a *app) createDeviceCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		a.warn(reply.GetWarnings())
 		d := reply.GetDevice()
 		return a.show(d, func() {
 			a.printf("Device %s is at %s (%s).", d.GetName(), deviceAddress(d), deviceKind(d))
@@ -62,7 +73,7 @@ var functionForm = regexp.MustCompile(`^pf(0|[1-9]\d{0,8})vf(0|[1-9]\d{0,8})$`)
 func deviceSpec(name string, pcie *npidv1.PcieSpec, tcp *npidv1.TcpSpec) (*npidv1.DeviceSpec, error) {
 	if strings.HasPrefix(name, "nqn.") {
 		if proto.Size(pcie) > 0 {
-			return nil, usagef("--transport, --doorbells and --max-queues are for PCIe functions, not subsystems")
+			return nil, usagef("--transport, --doorbells, --no-shadow-doorbells, --max-outage and --max-queues are for PCIe functions, not subsystems")
 		}
 		if len(tcp.GetListeners()) == 0 {
 			return nil, usagef("a subsystem needs --listen")

@@ -147,3 +147,10 @@ func when(condition bool, text string) string {
 	}
 	return ""
 }
+
+// warn writes to standard error, so that JSON output stays whole.
+func (a *app) warn(warnings []string) {
+	for _, warning := range warnings {
+		fmt.Fprintln(a.stderr, "npictl: warning:", warning)
+	}
+}

@@ -108,6 +108,7 @@ func (a *app) setLimits(ctx context.Context, owner string, limits *npidv1.Limits
 	if err != nil {
 		return err
 	}
+	a.warn(reply.GetWarnings())
 	return a.show(reply.GetLimits(), func() {
 		a.printf("Limits of %s: %s.", owner, cmp.Or(describeLimits(reply.GetLimits()), "none"))
 	})
