@@ -44,6 +44,8 @@ type Info struct {
 	WriteCache  bool // a completed write may be lost until it is flushed
 	WriteZeroes bool // the device takes OpWriteZeroes
 	Deallocate  bool // the device takes OpDeallocate
+	// DeallocateExtents adds that it takes Request.Extents.
+	DeallocateExtents bool
 
 	CriticalWarning   uint8  // as in the SMART log
 	TemperatureKelvin uint16 // zero if unknown
@@ -92,8 +94,12 @@ type Request struct {
 	Unbounded bool
 	Blocks    uint32
 	LBA       uint64
-	// Fetched is when a front end took the command from its host, on the scale of Poller.Now. Only a Disk sets it.
-	Fetched time.Duration
+	// Extents, unless it is empty, replaces LBA and Blocks in a deallocation. None of them is empty.
+	Extents []Extent
+	// Deadline, unless it is zero, is when a device that waits should give up, on the scale of Poller.Now.
+	Deadline time.Duration
+	// AtTarget is where a remote device adds the time for which the request's commands were with its target.
+	AtTarget time.Duration
 
 	// Data holds the steps of the layers above. Each layer appends its own,
 	// and the lowest binds a buffer and finishes it.

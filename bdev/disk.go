@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/poller"
@@ -22,6 +23,9 @@ type DiskOptions struct {
 	NoDeallocate bool
 	// Limiters are passed in turn. Put a disk's own before one that it shares.
 	Limiters []*Limiter
+	// Timeout, if set, gives each request a Deadline that counts from its IO's fetch. The limiters fail nothing:
+	// a request always has a quarter of this time after them.
+	Timeout time.Duration
 }
 
 // Disk is what a front end holds: the top of a stack of devices. It checks and
@@ -96,15 +100,19 @@ type DiskChannel struct {
 	ios    list.List[IO]
 	closed bool
 
-	quiesces []*quiesce
-	drains   []drain
-	blocked  Queue // requests for quiesced blocks
-	recheck  func()
-	posted   bool // recheck is in the poller's mailbox
+	quiesces  []*quiesce
+	drains    []drain
+	blocked   Queue         // requests for quiesced blocks
+	expiry    *poller.Timer // for the earliest deadline in blocked
+	expiresAt time.Duration
+	recheck   func()
+	posted    bool // recheck is in the poller's mailbox
 
-	limits   limitedChannel
-	compares compareBuffers
-	stats    Stats
+	limits        limitedChannel
+	compares      compareBuffers
+	extents       extentLists
+	spareChildren list.List[IO]
+	stats         Stats
 }
 
 // Channel returns the disk's one channel for p, and is called on p. It takes a
@@ -119,7 +127,7 @@ func (d *Disk) Channel(p *poller.Poller) *DiskChannel {
 	d.channels = append(d.channels, c)
 	d.mu.Unlock()
 
-	c.recheck = c.finishDrains
+	c.recheck, c.expiry = c.finishDrains, p.NewTimer(c.expireBlocked)
 	c.limits.open((*gate)(c), p, d.options.Limiters)
 	if !c.closed {
 		c.below = below.Open(p)
@@ -144,6 +152,7 @@ func (c *DiskChannel) close(done func()) {
 	}
 	c.drain(nil, func() {
 		if c.below != nil {
+			c.expiry.Stop()
 			c.limits.Close()
 			c.below, c.compares = nil, compareBuffers{}
 		}

@@ -81,8 +81,7 @@ func TestDiskCountsFromTheFetchOnEveryPoller(t *testing.T) {
 	g.now = time.Second
 	g.settle()
 	g.write(0, 0, 2)
-	x := g.submit(1, OperationWrite, 0, filled(1, 1), func(io *IO) { io.Fetched -= time.Millisecond })
-	equal(t, "the fetch time that the device saw", x.request.Fetched, x.Fetched)
+	g.submit(1, OperationWrite, 0, filled(1, 1), func(io *IO) { io.Fetched -= time.Millisecond })
 	g.write(2, testBlocks, 1)
 	var stats OperationStats
 	g.whileTurning(func() { stats = g.disk.Stats()[OperationWrite] })

@@ -25,6 +25,7 @@ type seen struct {
 type stalling struct {
 	*Memory
 	stalled  bool
+	extents  bool // it claims to take them
 	seen     []seen
 	inFlight map[*Request]Channel
 	channels int
@@ -34,6 +35,12 @@ func newStalling(t testing.TB) *stalling {
 	d := &stalling{Memory: newTestMemory(t), inFlight: map[*Request]Channel{}}
 	t.Cleanup(func() { equal(t, "channels left open", d.channels, 0) })
 	return d
+}
+
+func (d *stalling) Info() Info {
+	info := d.Memory.Info()
+	info.DeallocateExtents = d.extents
+	return info
 }
 
 func (d *stalling) Open(p *poller.Poller) Channel {

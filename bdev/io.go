@@ -35,10 +35,15 @@ type IO struct {
 	node    list.Node[IO]
 	progress
 
-	request Request // the child I/O: there is one at a time
+	request Request // there is one at a time
 	region  *accel.Region
 	buffer  accel.Region // what a Compare reads into
 	resume  poller.Job
+
+	// A long emulated Write Zeroes has child IOs instead of requests.
+	children list.List[IO]
+	whole    *IO // of a child
+	sibling  list.Node[IO]
 
 	control bool // it is the control plane's
 }
@@ -49,13 +54,14 @@ type progress struct {
 	bytes             uint64 // of the requests so far
 	left              uint32
 	nextRange, ranges int32
-	failure           nvme.Status // the outcome, once a fence is up
+	failure           nvme.Status // the outcome, once a fence is up or a child has failed
 
-	submitted bool // request is waiting, or in flight
-	inFlight  bool // the device has it
-	fencing   bool // it is the flush that sets up a fence
-	fenced    bool
-	cancelled bool
+	submitted   bool // request is waiting, or in flight
+	inFlight    bool // the device has it
+	fencing     bool // it is the flush that sets up a fence
+	fenced      bool
+	cancelled   bool
+	hasChildren bool
 }
 
 // Ranges is a list of block ranges. It may lie in a host's memory, so each is checked whenever it is read.
@@ -115,6 +121,7 @@ func (io *IO) Cancel() {
 	if io.submitted {
 		io.channel.limits.Cancel(&io.request)
 	}
+	io.cancelChildren()
 }
 
 func (io *IO) begin(c *DiskChannel) {
@@ -124,7 +131,7 @@ func (io *IO) begin(c *DiskChannel) {
 	if io.request.parent == nil {
 		io.request.parent, io.request.Done, io.resume.Run = io, io.requestDone, io.advance
 	}
-	io.channel, io.progress, io.request.Fetched = c, progress{}, io.Fetched
+	io.channel, io.progress, io.request.AtTarget = c, progress{}, 0
 	c.ios.Push(&io.node, io)
 }
 
@@ -168,6 +175,17 @@ func (c *DiskChannel) maxBlocks() uint32 { return MaxTransferBytes >> c.disk.blo
 
 // advance goes on to io's next request, or finishes it.
 func (io *IO) advance() {
+	switch {
+	case io.hasChildren || io.takesManyWrites():
+		io.advanceChildren()
+	case !io.cancelled && io.takesOneRequest():
+		io.issueExtents()
+	default:
+		io.advanceRange()
+	}
+}
+
+func (io *IO) advanceRange() {
 	status := nvme.Success
 	for status == nvme.Success && !io.cancelled && io.left == 0 && io.nextRange < io.ranges {
 		io.lba, io.left, status = io.rangeAt(io.nextRange)
@@ -200,8 +218,13 @@ func (io *IO) issue() {
 		r.Op = OpWrite
 		io.useData(&zeroes, 0)
 	}
-	r.FUA, r.Replayed = io.FUA && r.Op != OpFlush, io.Replayed
-	r.Unbounded = io.Replayed && r.Op.Modifies() && (io.ranges > 1 || io.bytes > 0 || r.Blocks < io.left)
+	r.Unbounded = io.Replayed && r.Op.Modifies() && (io.ranges > 1 || io.bytes > 0 || r.Blocks < io.left || io.whole != nil)
+	io.submit()
+}
+
+func (io *IO) submit() {
+	c, r := io.channel, &io.request
+	r.FUA, r.Replayed, r.Deadline = io.FUA && r.Op != OpFlush, io.Replayed, 0
 	io.submitted = true
 	if io.control || c.limits.exempts(r) {
 		(*gate)(c).Submit(r)
@@ -232,7 +255,9 @@ func (io *IO) fail(status nvme.Status) {
 
 // fence tells the device of a predecessor's write, when the replay itself cannot go down now.
 func (io *IO) fence() {
+	io.dropExtents()
 	r := &io.request
+	r.Deadline = io.deadline()
 	r.Op, r.LBA, r.Blocks, r.FUA, r.Replayed, r.Unbounded = OpFlush, 0, 0, false, true, true
 	io.submitted, io.inFlight, io.fencing, io.fenced = true, true, true, true
 	io.channel.below.Submit(r)
@@ -266,9 +291,10 @@ func (io *IO) finish(status nvme.Status) {
 	if io.buffer.Bytes != nil {
 		c.compares.release(io)
 	}
-	if !io.control {
-		c.stats[io.Op].record(io.bytes, c.poller.Now()-io.Fetched, status == nvme.Success)
+	if !io.control && io.whole == nil {
+		c.stats[io.Op].record(io.bytes, c.poller.Now()-io.Fetched, io.request.AtTarget, status == nvme.Success)
 	}
+	io.dropExtents()
 	c.ios.Remove(&io.node)
 	c.noteProgress()
 	io.channel = nil

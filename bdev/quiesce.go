@@ -16,7 +16,8 @@ type quiesce struct {
 }
 
 func (q *quiesce) covers(r *Request) bool {
-	overlaps := r.LBA < q.lba+q.blocks && q.lba < r.LBA+uint64(r.Blocks) && q.blocks > 0
+	first, end := r.Bounds()
+	overlaps := first < q.lba+q.blocks && q.lba < end && q.blocks > 0
 	return q.total || overlaps && !r.parent.control
 }
 
@@ -144,17 +145,23 @@ type gate DiskChannel
 
 func (g *gate) Submit(r *Request) {
 	io := r.parent
+	if r.Deadline == 0 {
+		r.Deadline = io.deadline()
+	}
 	switch {
 	case len(g.quiesces) > 0 && g.blocks(r):
 		if r.Replayed && r.Op.Modifies() && !io.fenced {
 			io.fence() // It may be cancelled while it waits, and the predecessor's copy may land in the range.
 		} else {
-			g.blocked.Push(r)
+			(*DiskChannel)(g).block(r)
 		}
 	case r.Op == OpWriteZeroes && !g.disk.info.Load().WriteZeroes: // The stack changed while r waited.
 		io.issue()
 	case r.Op == OpDeallocate && !g.disk.info.Load().Deallocate:
 		r.Done(nvme.Success)
+	case r.Extents != nil && !g.disk.info.Load().DeallocateExtents:
+		io.dropExtents()
+		io.advance()
 	default:
 		io.inFlight = true
 		g.below.Submit(r)

@@ -46,10 +46,11 @@ type OperationStats struct {
 	Errors   uint64
 	Bytes    uint64        // of those that succeeded
 	Time     time.Duration // the sum of the latencies, each from the fetch, measured between turns of the poller
+	AtTarget time.Duration // the part of Time that was spent at a remote target; the rest was spent waiting here
 	Latency  [LatencyBuckets]uint64
 }
 
-func (s *OperationStats) record(bytes uint64, latency time.Duration, succeeded bool) {
+func (s *OperationStats) record(bytes uint64, latency, atTarget time.Duration, succeeded bool) {
 	s.Commands++
 	if succeeded {
 		s.Bytes += bytes
@@ -57,6 +58,7 @@ func (s *OperationStats) record(bytes uint64, latency time.Duration, succeeded b
 		s.Errors++
 	}
 	s.Time += latency
+	s.AtTarget += min(atTarget, latency) // An IO may have several commands there at once.
 	s.Latency[min(bits.Len64(uint64(latency/firstLatencyBound)), LatencyBuckets-1)]++
 }
 
@@ -67,6 +69,7 @@ func (s *Stats) add(other *Stats) {
 		sum.Errors += part.Errors
 		sum.Bytes += part.Bytes
 		sum.Time += part.Time
+		sum.AtTarget += part.AtTarget
 		for bucket, count := range part.Latency {
 			sum.Latency[bucket] += count
 		}

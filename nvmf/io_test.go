@@ -177,7 +177,7 @@ func TestLongWriteZeroesYieldsAndStopsWhenCancelled(t *testing.T) {
 	g.change(1, func(info *bdev.Info) { info.WriteZeroes = false })
 	x := newExchange(blockCommand(nvme.OpWriteZeroes, 0, diskBlocks), nil)
 	g.ioQueue().Execute(&x.Request)
-	equal(t, "writes before the end of the turn", len(g.devices[0].Calls()), 1)
+	equal(t, "writes before the end of the turn", len(g.devices[0].Calls()), 8)
 	x.Cancel()
 	g.settle()
 	g.expect(x, nvme.AbortRequested)

@@ -39,6 +39,8 @@ var (
 	volumeBytes      = describe("volume_bytes_total", "device volume op", "Bytes of the commands that succeeded.")
 	volumeErrors     = describe("volume_errors_total", "device volume op", "Commands that failed.")
 	volumeLatency    = describe("volume_latency_seconds", "device volume op", "Time from fetching a command to completing it.")
+	volumeWaiting    = describe("volume_wait_seconds_total", "device volume op", "The part of the commands' latency that was spent waiting in npid.")
+	volumeAtTarget   = describe("volume_target_seconds_total", "device volume op", "The part that was spent on the network and at the target.")
 	volumeDelays     = describe("volume_throttled_total", "device volume", "Waits imposed by the volume's own limits.")
 	volumeDelayed    = describe("volume_throttled_seconds_total", "device volume", "The length of those waits.")
 	volumeRetries    = describe("volume_retries_total", "device volume", "Commands sent to a target again.")
@@ -123,6 +125,8 @@ func (s scrape) operation(stats *nvmf.OperationStats, labels ...string) {
 	s.counter(volumeOperations, float64(stats.Commands), labels...)
 	s.counter(volumeBytes, float64(stats.Bytes), labels...)
 	s.counter(volumeErrors, float64(stats.Errors), labels...)
+	s.counter(volumeWaiting, (stats.Time - stats.AtTarget).Seconds(), labels...)
+	s.counter(volumeAtTarget, stats.AtTarget.Seconds(), labels...)
 	buckets, below := make(map[float64]uint64, nvmf.LatencyBuckets), uint64(0)
 	for bucket, count := range stats.Latency[:nvmf.LatencyBuckets-1] {
 		below += count
