@@ -41,6 +41,9 @@ func (c *Controller) setUp(bc *blockingConn) error {
 		if err := c.prepareQueues(ctx); err != nil {
 			return err
 		}
+		if err := c.enableRetryDelays(ctx); err != nil {
+			return err
+		}
 	}
 	c.targetKeepAlive.Store(int64(c.info.KeepAlive))
 	defer c.connected.Store(true)

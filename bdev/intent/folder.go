@@ -120,7 +120,7 @@ func (f *Folder) Recover(id string, fenceTime time.Duration, replays bool) *Reco
 		}
 	}
 	if exists(prefix + oldWrittenSuffix) {
-		last.Writing, last.QuiescedUntil = 1, 0
+		last.Writing = 1
 	}
 	if exists(prefix + oldFencedSuffix) {
 		at.lost, at.deadFor = true, 0
@@ -138,13 +138,15 @@ func exists(path string) bool {
 
 // store cannot fail, since a full run folder must not cost a host its disk. The record is then in this process alone.
 func (f *Folder) store(id string, s state) *Record {
-	r := &Record{path: filepath.Join(f.path, id+recordSuffix), now: f.now, state: &s}
+	r := &Record{path: filepath.Join(f.path, id+recordSuffix), now: f.now}
+	r.state.Store(&s)
 	mapping, err := replaceAndMap(r.path, &s)
 	if err != nil {
 		f.invalidate(err)
 		return r
 	}
-	r.mapping, r.state = mapping, (*state)(unsafe.Pointer(&mapping[0]))
+	r.mapping = mapping
+	r.state.Store((*state)(unsafe.Pointer(&mapping[0])))
 	return r
 }
 

@@ -7,8 +7,6 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-
-	"github.com/npid-project/npid/bdev"
 )
 
 const fenceTime = 15 * time.Second
@@ -53,25 +51,19 @@ func (m *machine) restart(replays bool, want time.Duration) *Record {
 	return r
 }
 
-type sink struct{ bdev.Channel }
-
-func (sink) Submit(*bdev.Request) {}
-
-func submit(r *Record, op bdev.Op) { (&channel{sink{}, r}).Submit(&bdev.Request{Op: op}) }
-
 func TestOnlyACrashAfterAWriteOrAFenceCostsAWait(t *testing.T) {
 	for name, c := range map[string]struct {
 		run  func(*Record)
 		want time.Duration
 	}{
-		"read":                  {func(r *Record) { submit(r, bdev.OpRead) }, 0},
-		"write":                 {func(r *Record) { submit(r, bdev.OpWrite) }, fenceTime},
-		"discard":               {func(r *Record) { submit(r, bdev.OpDeallocate) }, fenceTime},
-		"write, stop":           {func(r *Record) { submit(r, bdev.OpWrite); r.Close() }, 0},
-		"fence, stop":           {func(r *Record) { r.SetFenced(true); r.Close() }, fenceTime},
-		"fence lifted":          {func(r *Record) { r.SetFenced(true); r.SetFenced(false) }, 0},
-		"fence lifted too late": {func(r *Record) { r.SetFenced(true); r.Close(); r.SetFenced(false) }, fenceTime},
-		"removed":               {func(r *Record) { r.SetFenced(true); r.Remove() }, 0},
+		"no write":              {func(*Record) {}, 0},
+		"write":                 {(*Record).Writing, fenceTime},
+		"write, stop":           {func(r *Record) { r.Writing(); r.Close() }, 0},
+		"no answer yet, stop":   {func(r *Record) { r.Raise(8, 16); r.Close() }, fenceTime},
+		"deadline, stop":        {func(r *Record) { r.Settle(r.Raise(8, 16), time.Second); r.Close() }, time.Second},
+		"fence lifted":          {func(r *Record) { r.Settle(r.Raise(8, 16), 0) }, 0},
+		"fence lifted too late": {func(r *Record) { id := r.Raise(8, 16); r.Close(); r.Settle(id, 0) }, fenceTime},
+		"removed":               {func(r *Record) { r.Raise(8, 16); r.Remove() }, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
 			m := newMachine(t)
@@ -81,26 +73,30 @@ func TestOnlyACrashAfterAWriteOrAFenceCostsAWait(t *testing.T) {
 	}
 }
 
-func TestRestartsDoNotRenewADeadline(t *testing.T) {
+func TestRestartsNeitherRenewNorWidenAFence(t *testing.T) {
 	m := newMachine(t)
-	m.open().Create("v").SetFenced(true)
-	for left := fenceTime; left > 0; left -= 6 * time.Second {
-		r := m.restart(false, left)
-		r.SetFenced(r.Quiesce(fenceTime))
-		submit(r, bdev.OpWrite) // It waits behind the fence.
+	r := m.open().Create("v")
+	r.Settle(r.Raise(8, 16), fenceTime)
+	for want := fenceTime; want > 0; want -= 6 * time.Second {
+		r = m.restart(true, want)
+		inFlight := r.Inherited(func(first, end uint64, left time.Duration) {
+			if first != 8 || end != 16 || left != want {
+				t.Errorf("blocks %d to %d are fenced for %v", first, end, left)
+			}
+		})
+		if inFlight != 0 {
+			t.Errorf("replays must wait for %v", inFlight)
+		}
+		r.Writing()
+		r.Close()
 		m.now += 6 * time.Second
 	}
-	r := m.restart(false, 0)
-	if r.Quiesce(fenceTime) {
-		t.Error("the volume is quiesced")
-	}
-	submit(r, bdev.OpWrite)
-	m.restart(false, fenceTime)
+	m.restart(true, 0)
 }
 
 func TestWritesInFlightNeedAWaitUnlessReplayed(t *testing.T) {
 	m := newMachine(t)
-	submit(m.open().Create("v"), bdev.OpWrite)
+	m.open().Create("v").Writing()
 	m.restart(true, 0)
 	m.now += time.Second
 	if !m.restart(true, 0).NotReplayed() {
@@ -139,7 +135,7 @@ func TestRecordThatCannotBeReadOrKeptCostsAWait(t *testing.T) {
 	}
 	m := newMachine(t)
 	m.must(os.Mkdir(m.path("v.intent.new"), 0o700))
-	submit(m.restart(false, 0), bdev.OpWrite)
+	m.restart(false, 0).Writing()
 	m.must(os.Remove(m.path("v.intent.new")))
 	m.restart(true, fenceTime)
 }
@@ -147,8 +143,7 @@ func TestRecordThatCannotBeReadOrKeptCostsAWait(t *testing.T) {
 func TestAPollersCallsAllocateNothing(t *testing.T) {
 	r := newMachine(t).open().Create("v")
 	r.now = bootTime
-	c, write := &channel{sink{}, r}, &bdev.Request{Op: bdev.OpWrite}
-	if n := testing.AllocsPerRun(10, func() { c.Submit(write); r.SetFenced(true); r.SetFenced(false) }); n != 0 {
+	if n := testing.AllocsPerRun(10, func() { r.Writing(); r.Settle(r.Raise(8, 16), time.Second) }); n != 0 {
 		t.Errorf("%v allocations", n)
 	}
 }

@@ -2,98 +2,71 @@ package intent
 
 import (
 	"os"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/poller"
 )
 
-// Record is one volume's write intents. Any goroutine may use it. Of its methods, a poller may call only SetFenced.
+// Record is one volume's write intents, and implements remote.Intents. Any goroutine may use it. A poller may call
+// Writing, Raise and Settle, which take no lock.
 type Record struct {
-	path    string
-	now     func() int64
-	writing atomic.Bool // state.Writing is set, so a write needs no lock
+	path  string
+	now   func() int64
+	state atomic.Pointer[state] // in mapping, while there is one
+	users atomic.Int32          // calls without the lock that may be using mapping
 
-	mu      sync.Mutex // never held across a wait
-	state   *state     // in mapping, while there is one
+	mu      sync.Mutex
 	mapping []byte
-	fence   *blockRange // that of SetFenced
 }
 
-// Wrap returns a device that records that it is written to, before it passes the first write on.
-func (r *Record) Wrap(below bdev.Device) bdev.Device { return device{below, r} }
-
-type device struct {
-	bdev.Device
-	record *Record
+// Writing records that the process is about to send a write.
+func (r *Record) Writing() {
+	r.users.Add(1)
+	defer r.users.Add(-1)
+	atomic.StoreUint64(&r.state.Load().Writing, 1)
 }
 
-func (d device) Open(p *poller.Poller) bdev.Channel { return &channel{d.Device.Open(p), d.record} }
-
-type channel struct {
-	bdev.Channel
-	record *Record
+// Raise records that a write may land on the blocks from first up to end, with no deadline until Settle gives one.
+// If the process ends first, the next one counts a fence time from its own start.
+func (r *Record) Raise(first, end uint64) (id int) {
+	r.users.Add(1)
+	defer r.users.Add(-1)
+	return r.state.Load().begin(first, end, r.now())
 }
 
-func (c *channel) Submit(r *bdev.Request) {
-	if r.Op.Modifies() && !c.record.writing.Load() {
-		c.record.beginWriting()
+// Settle says for how much longer the write of one Raise may land.
+func (r *Record) Settle(id int, left time.Duration) {
+	var deadline int64
+	if left > 0 {
+		deadline = r.now() + int64(left)
 	}
-	c.Channel.Submit(r)
+	r.users.Add(1)
+	defer r.users.Add(-1)
+	r.state.Load().Ranges[id].finish(deadline)
 }
 
-func (r *Record) beginWriting() {
+// Inherited calls fence for each range in which an earlier process's write may still land. It returns for how long
+// that is true of the writes which were in flight, and which the front end will replay. Call it before any Raise.
+func (r *Record) Inherited(fence func(first, end uint64, left time.Duration)) (inFlight time.Duration) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	atomic.StoreUint64(&r.state.Writing, 1)
-	r.writing.Store(true)
-}
-
-// SetFenced records whether a write that was given up may still land, on any block.
-func (r *Record) SetFenced(fenced bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	switch {
-	case fenced && r.fence == nil:
-		r.fence = r.state.begin(0, everyBlock, r.now())
-	case !fenced && r.fence != nil:
-		r.fence.finish(0)
-		r.fence = nil
+	s, now := r.state.Load(), r.now()
+	for i := range s.Ranges {
+		blocks := &s.Ranges[i]
+		if left := atomic.LoadInt64(&blocks.Deadline) - now; left > 0 {
+			fence(atomic.LoadUint64(&blocks.First), atomic.LoadUint64(&blocks.End), time.Duration(left))
+		}
 	}
+	return time.Duration(max(s.InFlightUntil-now, 0))
 }
 
 // Remaining is how long it will be until the last deadline has passed.
-func (r *Record) Remaining() time.Duration {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.remaining(r.now())
-}
-
-func (r *Record) remaining(now int64) time.Duration {
-	last := now
-	for i := range r.state.Ranges {
-		last = max(last, r.state.Ranges[i].Deadline)
-	}
-	return time.Duration(last - now)
-}
-
-// Quiesce is called before the volume is opened, and reports whether an old write may still land.
-// If so, the caller must send no write for fenceTime. A restart within that time then has no new write to wait for.
-func (r *Record) Quiesce(fenceTime time.Duration) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	now := r.now()
-	if r.remaining(now) == 0 {
-		atomic.StoreInt64(&r.state.QuiescedUntil, 0)
-		return false
-	}
-	r.abandonInFlight(now) // A replay that is cancelled while the volume is quiesced would leave no trace.
-	atomic.StoreInt64(&r.state.QuiescedUntil, now+int64(fenceTime))
-	return true
+func (r *Record) Remaining() (longest time.Duration) {
+	r.Inherited(func(_, _ uint64, left time.Duration) { longest = max(longest, left) })
+	return longest
 }
 
 // NotReplayed is for a volume whose front end has turned out not to replay the
@@ -101,31 +74,28 @@ func (r *Record) Quiesce(fenceTime time.Duration) bool {
 func (r *Record) NotReplayed() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.abandonInFlight(r.now())
-}
-
-func (r *Record) abandonInFlight(now int64) bool {
-	until := r.state.InFlightUntil
-	r.state.add(0, everyBlock, until, now)
-	atomic.StoreInt64(&r.state.InFlightUntil, 0)
+	s, now := r.state.Load(), r.now()
+	until := s.InFlightUntil
+	s.add(0, everyBlock, until, now)
+	atomic.StoreInt64(&s.InFlightUntil, 0)
 	return until > now
 }
 
 // Close leaves the record to the next process. Every write must have ended or been fenced. Later calls change only a copy.
 func (r *Record) Close() {
-	if mapping := r.detach(); mapping != nil {
-		_ = unix.Munmap(mapping) // It fails only for what is not mapped.
-	}
-}
-
-func (r *Record) detach() (mapping []byte) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	atomic.StoreUint64(&r.state.Writing, 0)
-	atomic.StoreInt64(&r.state.InFlightUntil, 0)
-	mapping = r.mapping
-	r.state, r.mapping, r.fence = new(*r.state), nil, nil
-	return mapping
+	last := r.state.Swap(new(state))
+	for r.users.Load() != 0 {
+		runtime.Gosched() // Each has a few stores to go.
+	}
+	atomic.StoreUint64(&last.Writing, 0)
+	atomic.StoreInt64(&last.InFlightUntil, 0)
+	r.state.Store(new(*last))
+	if r.mapping != nil {
+		_ = unix.Munmap(r.mapping) // It fails only for what is not mapped.
+		r.mapping = nil
+	}
 }
 
 // Remove closes and deletes the record of a volume on which no write can land.

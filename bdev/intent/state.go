@@ -17,12 +17,11 @@ type state struct {
 	Format uint64
 	Clock  uint64 // tells the clock of these times from any other
 
-	// Writing is set before the process's first write. From then on any block may have one in flight.
+	// Writing is set before the process sends its first write. From then on any block may have one in flight.
 	Writing uint64
 	// InFlightUntil is when the writes that earlier processes had in flight can no longer land.
 	InFlightUntil int64
-	// QuiescedUntil is a time before which the process sends no write.
-	QuiescedUntil int64
+	_             int64
 
 	Ranges [maxRanges]blockRange
 }
@@ -36,7 +35,12 @@ type blockRange struct {
 
 const everyBlock = math.MaxUint64
 
-func (r *blockRange) live(now int64) bool { return r.Pending > 0 || r.Deadline > now }
+// claimed is a range's Pending while one caller replaces its blocks.
+const claimed = 1 << 40
+
+func (r *blockRange) live(now int64) bool {
+	return atomic.LoadInt64(&r.Pending) > 0 || atomic.LoadInt64(&r.Deadline) > now
+}
 
 // restart is what a new process knows, apart from a volume's record.
 type restart struct {
@@ -53,9 +57,8 @@ func mayStillLand(last state, at restart) state {
 	next := state{Format: format1, Clock: at.clock}
 	latest := at.now + at.fenceTime // for a write that the last process sent as it died
 	sameClock := last.Clock == at.clock
-	sentNothing := sameClock && at.now < last.QuiescedUntil
 	deadline := func(stored int64, pending bool) int64 {
-		if pending && !sentNothing || stored != 0 && !sameClock {
+		if pending || stored != 0 && !sameClock {
 			return latest
 		}
 		return stored
@@ -78,38 +81,71 @@ func mayStillLand(last state, at restart) state {
 // add covers some blocks until a deadline, unless that has passed.
 func (s *state) add(first, end uint64, deadline, now int64) {
 	if deadline > now {
-		s.begin(first, end, now).finish(deadline)
+		s.Ranges[s.begin(first, end, now)].finish(deadline)
 	}
 }
 
-// begin covers some blocks until finish is called on the range that it returns.
-func (s *state) begin(first, end uint64, now int64) *blockRange {
-	r := s.rangeFor(first, end, now)
-	if r.live(now) {
-		first, end = min(first, r.First), max(end, r.End)
+// begin covers some blocks until finish is called on the range whose index it returns. Pollers may call both at
+// once, and none waits for another.
+func (s *state) begin(first, end uint64, now int64) int {
+	for {
+		if index := s.rangeFor(first, end, now); s.Ranges[index].join(first, end, now) {
+			return index
+		}
 	}
-	atomic.StoreUint64(&r.First, first)
-	atomic.StoreUint64(&r.End, end)
-	atomic.AddInt64(&r.Pending, 1)
-	return r
+}
+
+// join adds a write to the range. It fails if another caller got there first.
+func (r *blockRange) join(first, end uint64, now int64) bool {
+	switch pending := atomic.LoadInt64(&r.Pending); {
+	case pending >= claimed:
+		return false
+	case pending > 0:
+		if !atomic.CompareAndSwapInt64(&r.Pending, pending, pending+1) {
+			return false
+		}
+		r.widen(first, end)
+		return true
+	case !atomic.CompareAndSwapInt64(&r.Pending, pending, claimed):
+		return false
+	case atomic.LoadInt64(&r.Deadline) > now:
+		r.widen(first, end)
+	default:
+		atomic.StoreUint64(&r.First, first)
+		atomic.StoreUint64(&r.End, end)
+	}
+	atomic.StoreInt64(&r.Pending, 1)
+	return true
+}
+
+func (r *blockRange) widen(first, end uint64) {
+	for old := atomic.LoadUint64(&r.First); old > first && !atomic.CompareAndSwapUint64(&r.First, old, first); {
+		old = atomic.LoadUint64(&r.First)
+	}
+	for old := atomic.LoadUint64(&r.End); old < end && !atomic.CompareAndSwapUint64(&r.End, old, end); {
+		old = atomic.LoadUint64(&r.End)
+	}
 }
 
 // finish gives the write of one begin its deadline. With zero, it can no longer land.
 func (r *blockRange) finish(deadline int64) {
-	atomic.StoreInt64(&r.Deadline, max(r.Deadline, deadline))
+	for old := atomic.LoadInt64(&r.Deadline); old < deadline && !atomic.CompareAndSwapInt64(&r.Deadline, old, deadline); {
+		old = atomic.LoadInt64(&r.Deadline)
+	}
 	atomic.AddInt64(&r.Pending, -1)
 }
 
 // rangeFor returns a range that is free, or else the one that must grow least.
-func (s *state) rangeFor(first, end uint64, now int64) (nearest *blockRange) {
-	var least uint64
+func (s *state) rangeFor(first, end uint64, now int64) (nearest int) {
+	least := uint64(math.MaxUint64)
 	for i := range s.Ranges {
 		r := &s.Ranges[i]
 		if !r.live(now) {
-			return r
+			return i
 		}
-		if growth := r.First - min(first, r.First) + max(end, r.End) - r.End; nearest == nil || growth < least {
-			nearest, least = r, growth
+		from, to := atomic.LoadUint64(&r.First), atomic.LoadUint64(&r.End)
+		if growth := from - min(first, from) + max(end, to) - to; growth <= least && atomic.LoadInt64(&r.Pending) < claimed {
+			nearest, least = i, growth
 		}
 	}
 	return nearest

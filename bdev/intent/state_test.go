@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"testing"
 	"unsafe"
 )
@@ -35,9 +36,6 @@ func TestMayStillLand(t *testing.T) {
 		"range has expired":               {state{Ranges: some(now, 0)}, restart{}, state{}},
 		"range had no deadline yet":       {state{Ranges: some(0, 1)}, restart{}, state{Ranges: some(latest, 0)}},
 		"range on another clock":          {state{Clock: otherClock, Ranges: some(3, 0)}, restart{}, state{Ranges: some(latest, 0)}},
-		"still quiesced":                  {state{Writing: 1, QuiescedUntil: 101, Ranges: some(104, 1)}, restart{}, state{Ranges: some(104, 0)}},
-		"no longer quiesced":              {state{Writing: 1, QuiescedUntil: now}, restart{}, whole(latest)},
-		"quiesced on another clock":       {state{Clock: otherClock, Writing: 1, QuiescedUntil: 101}, restart{}, whole(latest)},
 		"lost":                            {state{}, restart{lost: true, replays: true}, whole(latest)},
 		"lost in a short reboot":          {state{}, restart{lost: true, deadFor: fence - 1}, whole(latest)},
 		"lost in a long reboot":           {state{}, restart{lost: true, deadFor: fence}, state{}},
@@ -73,6 +71,29 @@ func TestRangesMergeWhenFullAndLoseNothing(t *testing.T) {
 		if r.End-r.First > 1<<27 {
 			t.Errorf("%v did not merge with its neighbours", r)
 		}
+	}
+}
+
+func TestPollersRaiseAtOnceAndLoseNothing(t *testing.T) {
+	const pollers, each = 4, 500
+	var s state
+	var running sync.WaitGroup
+	for p := range uint64(pollers) {
+		running.Go(func() {
+			for i := range uint64(each) {
+				s.Ranges[s.begin(0, 1, 0)].finish(0)
+				s.add(i*pollers+p, i*pollers+p+1, 1, 0)
+			}
+		})
+	}
+	running.Wait()
+	for block := range uint64(pollers * each) {
+		if !slices.ContainsFunc(s.Ranges[:], func(r blockRange) bool { return r.First <= block && block < r.End && r.Deadline == 1 }) {
+			t.Fatalf("nothing covers block %d", block)
+		}
+	}
+	if slices.ContainsFunc(s.Ranges[:], func(r blockRange) bool { return r.Pending != 0 }) {
+		t.Error("a range is left without a deadline")
 	}
 }
 

@@ -130,9 +130,7 @@ func (f *Fabric) Restore(spec Spec, identity Identity, fenced bool) (*Volume, er
 		return nil, err
 	}
 	v := f.open(spec, identity)
-	if fenced {
-		v.fenceReplay(everyBlock)
-	}
+	v.inheritFences(fenced)
 	return v, nil
 }
 
@@ -204,9 +202,10 @@ func (f *Fabric) open(spec Spec, identity Identity) *Volume {
 func (f *Fabric) newVolume(spec Spec, identity Identity) *Volume {
 	v := &Volume{fabric: f, spec: spec, blockBytes: identity.BlockBytes, identity: identity}
 	v.identity.Discovered, v.identity.FenceTime = nil, 0
-	v.fences.changed, v.fences.lifted = spec.Fenced, f.wakePollers
+	v.fences.intents, v.fences.changed, v.fences.lifted, v.fences.gone = spec.Intents, spec.Fenced, f.wakePollers, newSignal()
 	v.predecessorFence = cmp.Or(identity.FenceTime, unknownFenceTime)
 	v.predecessorGone = time.Now().Add(v.predecessorFence)
+	v.replaysWaitUntil = v.predecessorGone
 	v.discoveryClients = f.acquireDiscoveryClients(&spec)
 	for _, d := range v.discoveryClients {
 		d.volumes = append(d.volumes, v)

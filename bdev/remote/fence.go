@@ -1,102 +1,183 @@
 package remote
 
 import (
-	"cmp"
 	"context"
 	"fmt"
-	"math"
-	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
+
+	"github.com/npid-project/npid/poller"
 )
 
-// span is the blocks from first up to end.
-type span struct{ first, end uint64 }
-
-var everyBlock = span{0, math.MaxUint64}
-
-func compareSpans(a, b span) int {
-	return cmp.Or(cmp.Compare(a.first, b.first), cmp.Compare(a.end, b.end))
+// Intents keeps a volume's write fences for the next process. Pollers call all but Inherited, so those must not block.
+type Intents interface {
+	// Inherited calls fence for the blocks, from first up to end, on which an earlier process's write may still land.
+	// It returns for how long a replayed write may still be overtaken by its first copy.
+	Inherited(fence func(first, end uint64, left time.Duration)) (inFlight time.Duration)
+	// Writing is called before a poller sends its first write.
+	Writing()
+	// Raise records a fence, before the write in question completes. The fence has no deadline yet.
+	Raise(first, end uint64) (id int)
+	// Settle is called once for each Raise, with the time for which the write may still land.
+	Settle(id int, left time.Duration)
 }
 
 // writeFences is the spans of one volume in which an old write may still land. Any goroutine may use it.
 type writeFences struct {
-	count atomic.Int32 // while it is zero, I/O takes no lock
+	count  atomic.Int32
+	pauses atomic.Int32 // see Volume.Pause
+	table  spanTable
 
-	changed func(fenced bool) // may be nil
+	intents Intents // may be nil
 	lifted  func()
+	gone    signal // raised when count comes to zero
 
-	mu      sync.Mutex
-	spans   []span // sorted; equal spans are separate fences
-	longest uint64 // no span is longer
-	gone    chan struct{}
+	// Spec.Fenced must hear of changes in order, which takes a lock. A volume without it takes none.
+	changed  func(fenced bool)
+	mu       sync.Mutex
+	reported bool
 }
 
-// covers reports whether s overlaps a write fence.
-func (f *writeFences) covers(s span) bool { return f.count.Load() != 0 && f.overlaps(s) }
-
-func (f *writeFences) overlaps(s span) bool {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	from, _ := slices.BinarySearchFunc(f.spans, span{first: s.first - min(s.first, f.longest)}, compareSpans)
-	for _, fence := range f.spans[from:] {
-		if fence.first >= s.end {
-			break
-		}
-		if fence.end > s.first {
-			return true
-		}
-	}
-	return false
+// fence is one write's fence. The zero value is none.
+type fence struct {
+	spanEntry
+	intent int
 }
 
-func (f *writeFences) raise(s span) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	at, _ := slices.BinarySearchFunc(f.spans, s, compareSpans)
-	f.spans = slices.Insert(f.spans, at, s)
-	f.longest = max(f.longest, s.end-s.first)
-	if f.count.Add(1) == 1 {
-		f.gone = make(chan struct{})
-		f.report(true)
-	}
+// covers reports whether I/O to s must wait.
+func (f *writeFences) covers(s span) bool {
+	return f.pauses.Load() != 0 || f.count.Load() != 0 && f.table.overlaps(s)
 }
 
-// lift undoes one raise of s.
-func (f *writeFences) lift(s span) {
-	f.mu.Lock()
-	at, found := slices.BinarySearchFunc(f.spans, s, compareSpans)
-	if !found {
-		panic("remote: write fence lifted twice")
-	}
-	f.spans = slices.Delete(f.spans, at, at+1)
+func (f *writeFences) add(s span) spanEntry {
+	f.count.Add(1)
+	entry := f.table.add(s)
+	f.report()
+	return entry
+}
+
+func (f *writeFences) lift(entry spanEntry) {
+	entry.remove()
 	if f.count.Add(-1) == 0 {
-		f.longest = 0
-		f.report(false)
-		close(f.gone)
+		f.report()
+		f.gone.raise()
 	}
-	f.mu.Unlock()
 	f.lifted()
 }
 
-func (f *writeFences) report(fenced bool) {
-	if f.changed != nil {
+// liftAfter is for any goroutine but a poller.
+func (f *writeFences) liftAfter(entry spanEntry, delay time.Duration) {
+	time.AfterFunc(delay, func() { f.lift(entry) })
+}
+
+func (f *writeFences) report() {
+	if f.changed == nil {
+		return
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if fenced := f.count.Load() != 0; fenced != f.reported {
+		f.reported = fenced
 		f.changed(fenced)
 	}
 }
 
 // wait returns once no write fence is left.
 func (f *writeFences) wait(ctx context.Context) error {
-	f.mu.Lock()
-	count, gone := len(f.spans), f.gone
-	f.mu.Unlock()
-	if count == 0 {
-		return nil
+	for f.count.Load() != 0 {
+		select {
+		case <-f.gone:
+		case <-ctx.Done():
+			return fmt.Errorf("writes may still land on the target: %w", ctx.Err())
+		}
 	}
-	select {
-	case <-gone:
-		return nil
-	case <-ctx.Done():
-		return fmt.Errorf("writes may still land on the target: %w", ctx.Err())
+	f.report()
+	f.gone.raise() // for any other waiter
+	return nil
+}
+
+// raiseFence puts a write fence with no deadline on s.
+func (v *Volume) raiseFence(s span) fence {
+	v.counters.fencedWrites.Add(1)
+	raised := fence{spanEntry: v.fences.add(s)}
+	if v.fences.intents != nil {
+		raised.intent = v.fences.intents.Raise(s.first, s.end)
 	}
+	return raised
+}
+
+func (f *writeFences) settle(raised fence, left time.Duration) {
+	if f.intents != nil {
+		f.intents.Settle(raised.intent, left)
+	}
+}
+
+// inheritFences takes over what an earlier process left.
+func (v *Volume) inheritFences(everywhere bool) {
+	f := &v.fences
+	if f.intents != nil {
+		inFlight := f.intents.Inherited(func(first, end uint64, left time.Duration) { f.liftAfter(f.add(span{first, end}), left) })
+		v.replaysWaitUntil = time.Now().Add(inFlight)
+	}
+	if everywhere {
+		v.holdUntil(v.predecessorGone)
+	}
+}
+
+// Hold puts a write fence on the whole volume, for as long as a replayed write would have one. Call it on a restored
+// volume if the earlier process's unfinished writes will not be replayed after all.
+func (v *Volume) Hold() { v.holdUntil(v.replaysWaitUntil) }
+
+func (v *Volume) holdUntil(deadline time.Time) {
+	if left := time.Until(deadline); left > 0 {
+		raised := v.raiseFence(everyBlock)
+		v.fences.settle(raised, left)
+		v.fences.liftAfter(raised.spanEntry, left)
+	}
+}
+
+// Pause makes everything but flushes wait until resume is called. Commands that have been sent go on.
+func (v *Volume) Pause() (resume func()) {
+	v.fences.pauses.Add(1)
+	return sync.OnceFunc(func() {
+		v.fences.pauses.Add(-1)
+		v.fences.lifted()
+	})
+}
+
+// fenceReplay puts a write fence on s until no write from an earlier process can land.
+func (c *channel) fenceReplay(s span) {
+	if left := time.Until(c.volume.replaysWaitUntil); left > 0 {
+		c.pollGroup.endFence(&c.volume.fences, c.volume.raiseFence(s), left)
+	}
+}
+
+// fenceTimer lifts a fence from the poller that raised it. It may outlive the channel.
+type fenceTimer struct {
+	*poller.Timer
+	fences *writeFences
+	entry  spanEntry
+}
+
+// endFence gives a fence its deadline. With no time left, it is lifted now.
+func (g *pollGroup) endFence(fences *writeFences, raised fence, left time.Duration) {
+	fences.settle(raised, left)
+	if left == 0 {
+		fences.lift(raised.spanEntry)
+		return
+	}
+	t := g.freeTimers.take(g.newFenceTimer)
+	t.fences, t.entry = fences, raised.spanEntry
+	t.Reset(left + g.poller.Clock() - g.poller.Now()) // A timer counts from the start of the turn.
+}
+
+func (g *pollGroup) newFenceTimer() *fenceTimer {
+	t := new(fenceTimer)
+	t.Timer = g.poller.NewTimer(func() {
+		t.fences.lift(t.entry)
+		t.fences = nil
+		g.freeTimers.put(t)
+	})
+	return t
 }

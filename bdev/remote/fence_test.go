@@ -198,21 +198,23 @@ func TestRestoreWithFencesHoldsEveryBlock(t *testing.T) {
 
 func TestFencesAgreeWithAList(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		table, list := writeFences{lifted: func() {}}, []span(nil)
+		var table spanTable
+		var list []span
+		var entries []spanEntry
 		draw := func() span {
-			first := rapid.Uint64Range(0, 60).Draw(t, "first")
+			first := rapid.Uint64Range(0, 2000).Draw(t, "first")
 			return span{first, first + rapid.Uint64Range(1, 20).Draw(t, "blocks")}
 		}
-		for range 40 {
-			if at := rapid.IntRange(-3, len(list)-1).Draw(t, "lift"); at >= 0 {
-				table.lift(list[at])
-				list = slices.Delete(list, at, at+1)
+		for range 200 {
+			if at := rapid.IntRange(-200, len(list)-1).Draw(t, "lift"); at >= 0 {
+				entries[at].remove()
+				list, entries = slices.Delete(list, at, at+1), slices.Delete(entries, at, at+1)
 			} else {
 				list = append(list, draw())
-				table.raise(list[len(list)-1])
+				entries = append(entries, table.add(list[len(list)-1]))
 			}
 			probe := draw()
-			if want := slices.ContainsFunc(list, func(s span) bool { return s.first < probe.end && probe.first < s.end }); table.covers(probe) != want {
+			if want := slices.ContainsFunc(list, func(s span) bool { return s.first < probe.end && probe.first < s.end }); table.overlaps(probe) != want {
 				t.Fatalf("%v against %v is not %v", probe, list, want)
 			}
 		}

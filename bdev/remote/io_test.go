@@ -39,8 +39,8 @@ func TestRequestsAreSplitForThePathInUse(t *testing.T) {
 			forced.memory.Bytes[i] = byte(i / blockBytes)
 		}
 		d.atOnce(forced)
-		if len(small.io) != 16 || slices.ContainsFunc(small.io, func(c nvme.Command) bool { return c.CDW12&nvme.ForceUnitAccess == 0 }) {
-			t.Errorf("want 16 writes with FUA, got %+v", small.io)
+		if len(small.io) != 17 || slices.ContainsFunc(small.io[:16], func(c nvme.Command) bool { return c.CDW12&nvme.ForceUnitAccess == 0 }) {
+			t.Errorf("want 16 writes with FUA and a flush, got %+v", small.io)
 		}
 		if back := d.atOnce(read(3, blocks)); !slices.Equal(back.memory.Bytes, forced.memory.Bytes) ||
 			!slices.Equal(w.disk.data[3*blockBytes:][:bdev.MaxTransferBytes], forced.memory.Bytes) {
@@ -231,6 +231,7 @@ func TestFlushAfterAControllerHasGone(t *testing.T) {
 				d := w.attach(spec)
 				d.atOnce(write(0, 1, 'a'))
 				atRisk := p.live()[0].unflushed
+				p.io = nil
 				w.cut(p)
 				d.atOnce(flush())
 				losses := d.Status().UnflushedLosses

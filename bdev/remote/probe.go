@@ -44,7 +44,7 @@ func (f *Fabric) Probe(ctx context.Context, spec Spec, identity Identity, requir
 }
 
 func (f *Fabric) newProbe(spec Spec, identity Identity, required []Endpoint) *probe {
-	spec.Changed, spec.Fenced = nil, nil
+	spec.Changed, spec.Fenced, spec.Intents = nil, nil, nil
 	p := &probe{Volume: f.newVolume(spec, identity), required: canonicalSet(required), earlier: map[*path]error{}}
 	for _, vp := range p.volumePaths {
 		if vp.path.session == nil && vp.path.err != nil {

@@ -33,6 +33,8 @@ func (r *route) state() ANAState { return ANAState(r.ana.Load()) }
 // suspended reports whether the route must be revalidated, or replaced, before it takes more I/O.
 func (r *route) suspended() bool { return r.suspectFailures.Load()|r.session.suspensions.Load() != 0 }
 
+func (r *route) takesIO() bool { return r.state().usable() && !r.suspended() && !r.draining.Load() }
+
 // requestRevalidation takes the route out of use until its namespace and ANA state have been read again.
 func (r *route) requestRevalidation() {
 	r.suspectFailures.Add(1)
@@ -44,16 +46,17 @@ func (r *route) requestRevalidation() {
 type dirtyTracker struct {
 	epoch   atomic.Uint64 // odd if a write has completed since the last flush began
 	flushed atomic.Uint64 // the latest epoch that a finished flush covered
+	lost    atomic.Uint64 // the latest epoch that was counted as a possible loss
 }
 
 // inheritedEpoch is a tracker's first epoch. It counts as dirty, because the target's cache may still have writes
 // that an earlier controller acknowledged.
 const inheritedEpoch = 2
 
-func (d *dirtyTracker) wrote() {
-	if epoch := d.epoch.Load(); epoch&1 == 0 {
-		d.epoch.CompareAndSwap(epoch, epoch+1) // If it fails, another write has done the same.
-	}
+// wrote reports whether this is the first write since the last flush began.
+func (d *dirtyTracker) wrote() (first bool) {
+	epoch := d.epoch.Load()
+	return epoch&1 == 0 && d.epoch.CompareAndSwap(epoch, epoch+1) // If it fails, another write has done the same.
 }
 
 func (d *dirtyTracker) dirty() bool { return d.epoch.Load() > d.flushed.Load() }
@@ -73,10 +76,13 @@ func (d *dirtyTracker) beginFlush() (epoch uint64) {
 	return epoch
 }
 
-func (d *dirtyTracker) endFlush(epoch uint64) {
+func (d *dirtyTracker) endFlush(epoch uint64) { raiseTo(&d.flushed, epoch) }
+
+// raiseTo reports whether value was lower.
+func raiseTo(value *atomic.Uint64, least uint64) bool {
 	for {
-		if old := d.flushed.Load(); old >= epoch || d.flushed.CompareAndSwap(old, epoch) {
-			return
+		if old := value.Load(); old >= least || value.CompareAndSwap(old, least) {
+			return old < least
 		}
 	}
 }

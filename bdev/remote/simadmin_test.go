@@ -49,6 +49,7 @@ type simNamespace struct {
 	format      nvme.LBAFormat
 	data        []byte
 	commandSet  uint8
+	flushed     []byte // see withVolatileCache
 }
 
 type simController struct {
@@ -193,7 +194,7 @@ func (c *simController) execute(command *nvme.Command) {
 	default:
 		status = nvme.InvalidField
 	}
-	if size := command.SGL().Length; size > 0 {
+	if size := command.SGL().Length; size > 0 && command.Opcode != nvme.AdminSetFeatures {
 		c.admin.sendData(command.CID, append(data, make([]byte, size)...)[:size], false)
 	}
 	c.admin.respond(command.CID, status, result)

@@ -10,6 +10,7 @@ import (
 var (
 	// pathFaults may delay every tenant, and must damage nobody's data. They happen in stormy runs.
 	pathFaults = []func(*simulation){
+		(*simulation).powerFails,
 		(*simulation).breakPort,
 		(*simulation).breakPort,
 		(*simulation).breakPort,
@@ -73,13 +74,20 @@ func (s *simulation) breakPort() {
 	}
 }
 
-// crash kills the process, and starts another.
+func (s *simulation) powerFails() {
+	s.settle()
+	s.note("the target loses power")
+	s.losePower(s.ports...)
+}
+
+// crash kills the process, or stops it with no time to drain, and starts another.
 func (s *simulation) crash() {
 	s.settle()
-	s.note("crash")
+	crashed := s.random.IntN(2) == 0
+	s.note("the process ends; crashed: %v", crashed)
 	var restores []func()
 	for _, n := range s.tenants {
-		restores = append(restores, n.die())
+		restores = append(restores, n.die(crashed))
 	}
 	s.call(s.fabric.Close)
 	s.startFabric()

@@ -132,11 +132,15 @@ func (command *simCommand) access(ns *simNamespace) (read []byte) {
 	switch command.Opcode {
 	case nvme.OpFlush:
 		controller.unflushed = 0
+		copy(ns.flushed, ns.data)
 		return nil
 	case nvme.OpDatasetManagement:
-		var only nvme.DSMRange
-		_ = nvme.Unmarshal(command.data, &only)
-		lba, blocks, command.data = only.LBA, uint64(only.Blocks), nil
+		ranges := make([]nvme.DSMRange, command.CDW10&0xff+1)
+		_ = nvme.Unmarshal(command.data, ranges)
+		for _, r := range ranges {
+			clear(ns.data[r.LBA<<ns.format.LBADS:][:uint64(r.Blocks)<<ns.format.LBADS])
+		}
+		lba, blocks, command.data = 0, 0, nil
 	}
 	target := ns.data[lba<<ns.format.LBADS:][:blocks<<ns.format.LBADS]
 	if command.Opcode == nvme.OpRead {
@@ -145,7 +149,7 @@ func (command *simCommand) access(ns *simNamespace) (read []byte) {
 	clear(target)
 	copy(target, command.data)
 	command.conn.world.landed++
-	if command.CDW12&nvme.ForceUnitAccess == 0 {
+	if command.CDW12&nvme.ForceUnitAccess == 0 || ns.flushed != nil {
 		controller.unflushed++
 	}
 	return nil

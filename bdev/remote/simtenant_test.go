@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/binary"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/npid-project/npid/bdev"
@@ -24,7 +23,7 @@ type tenant struct {
 	drive     *drive
 	encrypted bool
 	updating  bool
-	fenced    *atomic.Bool // as the volume last reported
+	intents   *simIntents
 
 	mustProgress bool          // no fault is its own, so each request must succeed within healthyLatency
 	busyUntil    time.Time     // the target runs none of its commands before this
@@ -50,14 +49,13 @@ func (s *simulation) addTenant() {
 		n.possible[block] = []uint32{0}
 	}
 	n.spec.ID, n.spec.Policy = volumeID(n.number), Policy(s.random.IntN(len(policyNames)))
+	n.intents = new(simIntents)
+	n.spec.Intents, n.spec.FlushInterval = n.intents, time.Second
+	if n.spec.WriteThrough = s.random.IntN(3) == 0; n.spec.WriteThrough {
+		n.namespace.withVolatileCache()
+	}
 	s.tenants = append(s.tenants, n)
-	n.watchFences()
 	n.use(s.attach(n.spec).Volume)
-}
-
-func (n *tenant) watchFences() {
-	n.fenced = new(atomic.Bool)
-	n.spec.Fenced = n.fenced.Store
 }
 
 func (n *tenant) use(v *Volume) {
@@ -75,18 +73,25 @@ func (n *tenant) use(v *Volume) {
 }
 
 // die ends the tenant's part of a process. It returns the successor's part, which runs the unfinished requests again.
-func (n *tenant) die() (restore func()) {
+func (n *tenant) die(crashed bool) (restore func()) {
 	n.count()
-	identity, fenced, unfinished := n.drive.Identity(), n.fenced.Load(), n.requests
+	identity, unfinished := n.drive.Identity(), n.requests
+	left := n.intents.successor(true, identity.FenceTime)
 	n.requests = nil
 	for _, r := range unfinished {
 		r.then = nil
 		n.drive.cancel(r.hostIO)
 	}
 	n.endFlood()
+	if !crashed { // Its cancellations have left fences.
+		left = n.intents.successor(false, identity.FenceTime)
+	}
+	if n.off == storedFences {
+		left.ranges = nil
+	}
 	return func() {
-		n.watchFences()
-		v, err := n.fabric.Restore(n.spec, identity, fenced && n.off != storedFences)
+		n.intents, n.spec.Intents = left, left
+		v, err := n.fabric.Restore(n.spec, identity, false)
 		must(n.t, err)
 		n.use(v)
 		for _, r := range unfinished {
@@ -177,7 +182,9 @@ func (n *tenant) completed(r *simRequest) {
 					n.violated("block %d read as version %d, not one of %v", lba, version, n.possible[lba])
 				}
 			}
-			n.possible[lba] = []uint32{version}
+			if r.Op != bdev.OpRead || n.namespace.flushed == nil { // A read may see a failed write that a cache then loses.
+				n.possible[lba] = []uint32{version}
+			}
 		}
 	}
 	for i := range r.memory.Bytes {

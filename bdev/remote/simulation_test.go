@@ -33,9 +33,10 @@ type protection string
 
 const (
 	nothing      protection = ""
-	fenceTimer   protection = "the fence time"
+	fenceWait    protection = "the fence time"
 	replayFences protection = "fences on replayed writes"
 	storedFences protection = "fences that outlive the process"
+	flushes      protection = "flushes after durable writes"
 )
 
 // simulation is one seed's run: tenants that share connections to one subsystem. In a stormy run, paths and the
@@ -73,7 +74,7 @@ func runSeed(t *testing.T, seed int, newDriver driverMaker, off protection) (res
 }
 
 func (s *simulation) setUp() {
-	if s.off == fenceTimer {
+	if s.off == fenceWait {
 		s.settings.FenceTime = time.Nanosecond
 	}
 	withANA := s.random.IntN(2) == 0
@@ -83,6 +84,9 @@ func (s *simulation) setUp() {
 		p.identify = func(id *nvme.IdentifyController) {
 			id.MDTS, id.IOCCSZ = mdts, (nvme.CommandBytes+capsule)/16
 			id.ONCS &^= ops * nvme.ONCSWriteZeroes
+			if s.off == flushes { // npid sends none to a target that denies having a cache.
+				id.VWC = 0
+			}
 		}
 		if p.intercept = s.chooseFate; withANA {
 			p.ana = ANAOptimized
@@ -221,7 +225,7 @@ func TestSimulationWithAsynchronousDriver(t *testing.T) {
 }
 
 func TestSimulationFailsWithoutEachProtection(t *testing.T) {
-	for off, symptom := range map[protection]string{fenceTimer: "block", replayFences: "block", storedFences: "block"} {
+	for off, symptom := range map[protection]string{fenceWait: "block", replayFences: "block", storedFences: "block", flushes: "block"} {
 		t.Run(string(off), func(t *testing.T) {
 			for seed := range 1000 {
 				// The parting write of every run would be too easy a catch.

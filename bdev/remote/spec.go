@@ -37,12 +37,18 @@ type Spec struct {
 	Disabled  []Endpoint // paths of either kind that are not to be connected
 
 	Policy Policy
-	// IOTimeout is how long a request may take before it fails with a status
+	// IOTimeout is how long a request with no Deadline may take before it fails with a status
 	// that the host may retry. The default is DefaultIOTimeout.
 	IOTimeout time.Duration
-	// WriteThrough sends every write with FUA, so that a target which loses
-	// its cache loses nothing that was acknowledged.
+	// WriteThrough completes a write only after a flush, so that a target which
+	// loses its cache loses nothing that was acknowledged.
 	WriteThrough bool
+	// FlushInterval, if set, is how long after a write the target is flushed if the host has not done so.
+	FlushInterval time.Duration
+	// FailFlushAfterLoss makes the next flush fail if a controller with unflushed writes is lost.
+	FailFlushAfterLoss bool
+	// Intents, if set, carries write fences from one process to the next.
+	Intents Intents `json:"-"`
 
 	// Settings, if set, replaces Config.Settings for this volume. Volumes
 	// share a connection only if their settings for it are equal.
@@ -84,6 +90,8 @@ func (s *Spec) check() error {
 		return fmt.Errorf("there is no multipath policy %d", s.Policy)
 	case s.IOTimeout < 0:
 		return errors.New("the I/O timeout is negative")
+	case s.FlushInterval < 0:
+		return errors.New("the flush interval is negative")
 	}
 	for _, endpoint := range slices.Concat(s.Discovery, s.Paths) {
 		if err := endpoint.check(); err != nil {

@@ -1,37 +1,33 @@
 package remote
 
 import (
-	"encoding/binary"
 	"time"
 
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
 	"github.com/npid-project/npid/tcp"
-)
-
-const (
-	// maxDigestRetries is how often a request is sent again after a bad data digest.
-	maxDigestRetries = 3
-	// maxDeallocateBytes keeps one command well inside its deadline.
-	maxDeallocateBytes = 1 << 30
 )
 
 // zeroes is the data of a Write Zeroes on a path that lacks the command.
 var zeroes = accel.Region{Bytes: make([]byte, bdev.MaxTransferBytes)}
 
-// task carries out one request. It splits the request into child I/Os that fit the path, sends them one at a time,
-// and retries those that fail. If the request is cancelled, the task lives until its command in flight ends.
+// task carries out one request, with one command at a time, and retries those that fail. A read or write takes as
+// many as the path needs. If the request is cancelled, the task lives until its command in flight ends.
 type task struct {
 	progress
-	command tcp.Command
-	node    list.Node[task] // in the channel's tasks
+	command    tcp.Command
+	node       list.Node[task] // in the channel's tasks
+	batchNode  list.Node[task]
+	retryTimer *poller.Timer
+	children   list.List[childRequest]
 
 	// The data of commands whose request has none.
-	ownData  accel.Sequence
-	dsm      accel.Region
-	dsmRange [16]byte
+	ownData    accel.Sequence
+	dsm        accel.Region
+	onlyExtent [1]bdev.Extent
 }
 
 // progress is the part of a task that each request starts afresh.
@@ -42,29 +38,40 @@ type progress struct {
 
 	route *route // set while a command is out
 	child span   // the blocks that this command may change; empty for a read or flush
+	fence fence  // on child, if the request was cancelled
 
 	doneBlocks    uint32
 	sentBlocks    uint32
 	digestRetries uint8
 	revalidated   bool
-	fenced        bool // child has a write fence until the command ends
+	failure       nvme.Status // what is being retried after a delay, or the first failure of a child request
+	backedOff     time.Duration
 
-	flushedUpTo uint64 // the serial of the last route flushed
-	flushEpoch  uint64
+	durable  bool   // the request changes blocks, and must not complete while they are in a cache
+	cachedOn *route // whose cache has the durable request's blocks so far
+	batch    *flushBatch
+
+	splitter    splitter
+	inChildLoop bool
+
+	flushedUpTo   uint64 // the serial of the last route flushed
+	flushEpoch    uint64
+	debtsReported uint64 // when the flush began
 }
 
-func (t *task) bind() {
-	t.command.Done = t.commandDone
-	t.dsm.Bytes = t.dsmRange[:]
+func (g *pollGroup) newTask() *task {
+	t := new(task)
+	t.command.Done, t.retryTimer = t.commandDone, g.poller.NewTimer(t.advance)
+	return t
 }
 
-// remaining is the blocks that the request has yet to read or write.
+// remaining covers the blocks that the request has yet to read or write.
 func (t *task) remaining() span {
-	r := t.request
-	return span{r.LBA + uint64(t.doneBlocks), r.LBA + uint64(r.Blocks)}
+	first, end := t.request.Bounds()
+	return span{first + uint64(t.doneBlocks), end}
 }
 
-// advance sends the request's next command, parks it until it can, or completes it.
+// advance sends the request's next command, or parks it until it can.
 func (t *task) advance() {
 	t.checkPending()
 	c, r := t.channel, t.request
@@ -72,12 +79,14 @@ func (t *task) advance() {
 		t.advanceFlush()
 		return
 	}
-	if t.doneBlocks == r.Blocks {
-		t.finish(nvme.Success)
-		return
+	to := t.cachedOn // One flush must cover the whole request.
+	if to != nil && !to.takesIO() {
+		t.startOver()
+		to = nil
 	}
-	var to *route
-	if !c.volume.fences.covers(t.remaining()) {
+	if c.volume.fences.covers(t.remaining()) {
+		to = nil
+	} else if to == nil {
 		to = c.choose(*c.volume.routes.Load())
 	}
 	switch {
@@ -85,43 +94,59 @@ func (t *task) advance() {
 		c.park(r)
 	case r.Op == bdev.OpDeallocate && !to.session.deallocate:
 		t.finish(nvme.Success) // Deallocation is advisory (NVMe 1.4, 6.7).
+	case r.Op > bdev.OpFlush && !to.limitsFor(r.Op).allow(t.extents()):
+		t.splitter, t.failure = splitter{limits: to.limitsFor(r.Op), rest: t.extents()}, nvme.Success
+		t.advanceChildren()
 	default:
 		t.prepare(to)
 		t.send(to)
 	}
 }
 
+// startOver forgets the writes that were answered, because they cannot be flushed.
+func (t *task) startOver() { t.doneBlocks, t.cachedOn = 0, nil }
+
 // prepare builds the command for as much of the rest as the route takes.
 func (t *task) prepare(to *route) {
 	r, v, out := t.request, t.channel.volume, &t.command
-	lba, blocks := r.LBA+uint64(t.doneBlocks), min(r.Blocks-t.doneBlocks, to.maxBlocks)
-	out.NVMe = nvme.Command{Opcode: nvme.OpRead, NSID: to.nsid}
-	out.Data, out.Offset, out.Size = &r.Data, int(t.doneBlocks)*v.blockBytes, int(blocks)*v.blockBytes
-	if r.FUA || v.spec.WriteThrough && r.Op.Modifies() {
+	t.sentBlocks = r.Blocks - t.doneBlocks
+	if r.Op == bdev.OpDeallocate {
+		ranges := t.encodeRanges()
+		out.NVMe = nvme.Command{Opcode: nvme.OpDatasetManagement, NSID: to.nsid, CDW10: uint32(ranges - 1), CDW11: nvme.DSMDeallocate}
+		t.useOwnData(&t.dsm, len(t.dsm.Bytes))
+		t.willChange(t.remaining())
+		return
+	}
+	if r.Op != bdev.OpWriteZeroes {
+		t.sentBlocks = min(t.sentBlocks, to.maxBlocks)
+	}
+	lba := r.LBA + uint64(t.doneBlocks)
+	out.NVMe = nvme.Command{Opcode: nvme.OpWrite, NSID: to.nsid}
+	out.Data, out.Offset, out.Size = &r.Data, int(t.doneBlocks)*v.blockBytes, int(t.sentBlocks)*v.blockBytes
+	if r.FUA || t.durable {
 		out.NVMe.CDW12 = nvme.ForceUnitAccess
 	}
-	out.NVMe.SetRange(lba, blocks)
-
+	out.NVMe.SetRange(lba, t.sentBlocks)
 	switch {
 	case r.Op == bdev.OpRead:
-		t.sentBlocks = blocks
+		out.NVMe.Opcode = nvme.OpRead
 		return
 	case r.Op == bdev.OpWrite:
-		out.NVMe.Opcode = nvme.OpWrite
-	case r.Op == bdev.OpDeallocate:
-		blocks = min(r.Blocks-t.doneBlocks, uint32(maxDeallocateBytes/v.blockBytes))
-		binary.LittleEndian.PutUint32(t.dsmRange[4:], blocks)
-		binary.LittleEndian.PutUint64(t.dsmRange[8:], lba)
-		out.NVMe = nvme.Command{Opcode: nvme.OpDatasetManagement, NSID: to.nsid, CDW11: nvme.DSMDeallocate}
-		t.useOwnData(&t.dsm, len(t.dsmRange))
 	case to.session.writeZeroes:
 		out.NVMe.Opcode, out.Data, out.Offset, out.Size = nvme.OpWriteZeroes, nil, 0, 0
 	default:
-		out.NVMe.Opcode = nvme.OpWrite
 		t.useOwnData(&zeroes, out.Size)
 	}
-	out.TakeFirst = v.lostData.Load()
-	t.sentBlocks, t.child = blocks, span{lba, lba + uint64(blocks)}
+	t.willChange(span{lba, lba + uint64(t.sentBlocks)})
+}
+
+func (t *task) willChange(blocks span) {
+	c := t.channel
+	t.child, t.command.TakeFirst = blocks, c.volume.lostData.Load()
+	if intents := c.volume.fences.intents; !c.writing && intents != nil {
+		intents.Writing()
+		c.writing = true
+	}
 }
 
 func (t *task) useOwnData(region *accel.Region, size int) {
@@ -132,63 +157,56 @@ func (t *task) useOwnData(region *accel.Region, size int) {
 
 func (t *task) send(to *route) {
 	t.route = to
-	to.inFlight[t.channel.pollGroup.index].commands++
-	t.channel.queueOf(to).Submit(&t.command)
+	t.channel.send(to, &t.command)
 }
 
-// advanceFlush flushes, in turn, every controller that has unflushed writes of ours, since a Flush on one
-// controller need not cover the writes of another (NVMe 1.4, 6.8). If there is none it flushes any one, because
-// the target may still cache writes from controllers that have gone.
-func (t *task) advanceFlush() {
-	c := t.channel
-	routes := *c.volume.routes.Load()
-	var to *route
-	for _, r := range routes {
-		if r.serial > t.flushedUpTo && r.cache.dirty() && r.state().usable() {
-			to = r
-			break
-		}
-	}
-	if to == nil && t.flushedUpTo != 0 {
-		t.finish(nvme.Success)
-		return
-	}
-	if to == nil {
-		to = c.choose(routes)
-	}
-	if to == nil || to.suspended() {
-		t.flushedUpTo = 0
-		c.park(t.request)
-		return
-	}
-	t.flushEpoch = to.cache.beginFlush()
-	t.command.NVMe = nvme.Command{Opcode: nvme.OpFlush, NSID: to.nsid}
-	t.command.Data, t.command.Offset, t.command.Size = nil, 0, 0
-	t.send(to)
+func succeeded(result tcp.Result) bool {
+	return result.Outcome == tcp.Answered && result.Status.Code() == nvme.Success
 }
 
 func (t *task) commandDone(result tcp.Result) {
 	t.checkInFlight()
-	from := t.route
+	c, from, r := t.channel, t.route, t.request
 	t.route = nil
-	from.inFlight[t.channel.pollGroup.index].commands--
+	atTarget := c.commandEnded(from, &t.command)
 	if t.child.end != 0 {
 		t.updateFence(from, result)
+	} else if t.command.NVMe.Opcode == nvme.OpFlush {
+		c.volume.noteFlush(from, t.flushEpoch, result)
 	}
-	switch {
-	case t.request == nil:
+	if r == nil {
 		t.release()
+		return
+	}
+	r.AtTarget += atTarget
+	switch {
 	case result.DataErr != nil:
 		t.finish(bdev.StatusOf(result.DataErr))
-	case result.Outcome == tcp.Answered && result.Status.Code() == nvme.Success:
-		if t.request.Op == bdev.OpFlush {
-			from.cache.endFlush(t.flushEpoch)
-			t.flushedUpTo = from.serial
-		}
-		t.doneBlocks += t.sentBlocks
+	case !succeeded(result):
+		t.recover(from, result)
+	case r.Op == bdev.OpFlush:
+		t.flushedUpTo = from.serial
 		t.advance()
 	default:
-		t.recover(from, result)
+		t.blocksDone(from)
+	}
+}
+
+func (t *task) blocksDone(on *route) {
+	switch {
+	case t.child.end == 0 || !on.session.writeCache:
+	case t.durable:
+		t.cachedOn = on
+	default:
+		t.channel.noteCached(on)
+	}
+	switch t.doneBlocks += t.sentBlocks; {
+	case t.doneBlocks < t.request.Blocks:
+		t.advance()
+	case t.cachedOn != nil:
+		t.awaitFlush()
+	default:
+		t.finish(nvme.Success)
 	}
 }
 
@@ -196,73 +214,43 @@ func (t *task) commandDone(result tcp.Result) {
 // cannot.
 func (t *task) updateFence(from *route, result tcp.Result) {
 	v := t.channel.volume
-	switch {
-	case result.Outcome == tcp.Unknown:
+	var left time.Duration
+	if result.Outcome == tcp.Unknown {
 		if result.DataErr != nil {
 			v.lostData.Store(true)
 		}
-		if !t.fenced {
-			v.fence(t.child)
+		if t.fence.chunk == nil {
+			t.fence = v.raiseFence(t.child)
 		}
-		// The queue has failed the session, so the target hears no more keep-alives.
-		v.liftAfter(t.child, from.session.fenceTime)
-	case t.fenced:
-		v.fences.lift(t.child)
-	case result.Outcome == tcp.Answered && from.session.writeCache && t.command.NVMe.CDW12&nvme.ForceUnitAccess == 0:
-		from.cache.wrote()
+		left = from.session.fenceTime // The queue has failed the session, so the target hears no more keep-alives.
+	}
+	if t.fence.chunk != nil {
+		t.channel.pollGroup.endFence(&v.fences, t.fence, left)
+		t.fence = fence{}
 	}
 }
 
-// recover deals with a command that did not succeed.
-func (t *task) recover(from *route, result tcp.Result) {
-	counters := &t.channel.volume.counters
-	switch code := result.Status.Code(); {
-	case result.Outcome == tcp.NotSent, result.Outcome == tcp.Unknown: // The session is suspended already.
-	case code == nvme.TransientTransportError:
-		counters.digestErrors.Add(1)
-		if t.digestRetries++; t.digestRetries > maxDigestRetries {
-			t.finish(nvme.TransientTransportError)
-			return
-		}
-	case code == nvme.InvalidField && !t.revalidated: // This is also how a target says that the namespace has gone.
-		t.revalidated = true
-		from.requestRevalidation()
-	case isRouteError(code):
-		from.requestRevalidation()
-	default:
-		t.finish(code | result.Status&nvme.DoNotRetry) // The other flags refer to the target's own logs and delays.
-		return
-	}
-	counters.retries.Add(1)
-	t.flushedUpTo = 0
-	t.advance()
-}
-
-// isRouteError reports whether a status points to the path or the namespace, and not to the command
-// (NVMe 1.4, 4.6.1).
-func isRouteError(code nvme.Status) bool {
-	switch code {
-	case nvme.InvalidNamespace, nvme.NamespaceNotReady, nvme.CommandInterrupted,
-		nvme.AbortRequested, nvme.AbortedSQDeletion, nvme.KeepAliveExpired:
-		return true
-	default:
-		return code.IsPathError()
-	}
-}
-
-// cancel completes the request now. A write that has been sent gets a write fence first.
+// cancel completes the request now. A write that has been sent gets a write fence first, which has no deadline
+// while the connection lasts.
 func (t *task) cancel(status nvme.Status) {
 	t.checkPending()
 	c := t.channel
 	switch {
+	case t.batch != nil:
+		t.leaveBatch()
+	case t.children.Len() > 0:
+		t.cancelChildren()
 	case t.route == nil:
+		t.retryTimer.Stop()
 		c.unpark(t.request)
 	case c.queueOf(t.route).Abandon(&t.command):
-		t.route.inFlight[c.pollGroup.index].commands--
+		c.commandEnded(t.route, &t.command)
 		t.route = nil
-	case t.child.end != 0:
-		t.fenced = true
-		c.volume.fence(t.child)
+	default:
+		t.request.AtTarget += c.timeAtTarget(&t.command)
+		if t.child.end != 0 {
+			t.fence = c.volume.raiseFence(t.child)
+		}
 	}
 	t.finish(status)
 }
@@ -281,6 +269,6 @@ func (t *task) finish(status nvme.Status) {
 func (t *task) release() {
 	t.checkIdle()
 	g := t.channel.pollGroup
-	t.channel, t.command.Data = nil, nil
-	g.free = append(g.free, t)
+	t.channel, t.command.Data, t.cachedOn = nil, nil, nil
+	g.freeTasks.put(t)
 }

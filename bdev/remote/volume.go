@@ -20,11 +20,13 @@ type Volume struct {
 	// predecessorGone is when the target must have ended the controllers of an earlier process.
 	predecessorGone  time.Time
 	predecessorFence time.Duration
+	replaysWaitUntil time.Time // predecessorGone, unless the volume's intents know better
 
-	routes atomic.Pointer[[]*route] // oldest first
-	info   atomic.Pointer[bdev.Info]
-	policy atomic.Uint32 // spec.Policy, for the pollers
-	fences writeFences
+	routes     atomic.Pointer[[]*route] // oldest first
+	info       atomic.Pointer[bdev.Info]
+	policy     atomic.Uint32 // spec.Policy, for the pollers
+	fences     writeFences
+	flushDebts flushDebts
 	// lostData is set once a write's memory was unmapped after its command was sent. That ends a connection which
 	// other volumes may share, so later writes go through a bounce buffer.
 	lostData atomic.Bool
@@ -66,9 +68,7 @@ func (v *Volume) Info() bdev.Info { return *v.info.Load() }
 // Open implements bdev.Device. p must be one of the fabric's pollers.
 func (v *Volume) Open(p *poller.Poller) bdev.Channel {
 	at := slices.Index(v.fabric.config.Pollers, p)
-	c := &channel{volume: v, pollGroup: v.fabric.pollGroups[at]}
-	c.timer = p.NewTimer(c.expire)
-	return c
+	return v.fabric.pollGroups[at].open(v)
 }
 
 // Close implements bdev.Device: it waits for the volume's write fences. Until it has succeeded the id stays in
@@ -182,9 +182,7 @@ func (vp *volumePath) dropRoute() {
 		return
 	}
 	vp.route.ana.Store(uint32(ANAPersistentLoss))
-	if vp.route.cache.hasOwnWrites() {
-		vp.volume.counters.unflushedLosses.Add(1)
-	}
+	vp.volume.noteLoss(vp.route)
 	vp.route, vp.namespace = nil, nil
 }
 
@@ -196,6 +194,7 @@ func (v *Volume) publish() {
 	info := bdev.Info{
 		BlockBytes: id.BlockBytes, Blocks: id.Blocks, Geometry: id.Geometry, ReadOnly: id.ReadOnly,
 		WriteCache: id.WriteCache && !v.spec.WriteThrough, WriteZeroes: id.WriteZeroes, Deallocate: id.Deallocate,
+		DeallocateExtents: id.Deallocate,
 	}
 	var routes []*route
 	for _, vp := range slices.Concat(v.volumePaths, v.retired) {
@@ -230,27 +229,6 @@ func (v *Volume) report() {
 		}
 		v.spec.Changed(v)
 	}
-}
-
-// Hold puts a write fence on the whole volume, as Restore does when fenced is set. Call it on a restored volume if
-// the earlier process's unfinished writes will not be replayed after all.
-func (v *Volume) Hold() { v.fenceReplay(everyBlock) }
-
-// fenceReplay puts a write fence on s until no write from an earlier process can land.
-func (v *Volume) fenceReplay(s span) {
-	if left := time.Until(v.predecessorGone); left > 0 {
-		v.fence(s)
-		v.liftAfter(s, left)
-	}
-}
-
-func (v *Volume) fence(s span) {
-	v.counters.fencedWrites.Add(1)
-	v.fences.raise(s)
-}
-
-func (v *Volume) liftAfter(s span, delay time.Duration) {
-	time.AfterFunc(delay, func() { v.fences.lift(s) })
 }
 
 // String is the volume's id.

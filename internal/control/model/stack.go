@@ -9,7 +9,7 @@ import (
 )
 
 // stack is a volume's open block devices. From the target up, they are the
-// remote volume, its write intents, the cipher if any, and the disk.
+// remote volume, the cipher if any, and the disk.
 type stack struct {
 	remote *remote.Volume
 	data   bdev.Device // all but the disk
@@ -17,7 +17,7 @@ type stack struct {
 }
 
 func (v *volume) newStack(opened *remote.Volume, key *crypto.Key) (_ *stack, err error) {
-	s := &stack{remote: opened, data: v.intents.Wrap(opened)}
+	s := &stack{remote: opened, data: opened}
 	if encryption := v.record.Spec.Encryption; encryption != nil {
 		if s.data, err = crypto.NewDevice(s.data, key, layouts[encryption.Layout]); err != nil {
 			return nil, Errorf(Internal, "%v", err)
@@ -31,6 +31,7 @@ func (m *Model) expose(v *volume) {
 	spec := v.record.Spec
 	disk := bdev.NewDisk(v.stack.data, bdev.DiskOptions{
 		ReadOnly: spec.ReadOnly, NoDeallocate: !spec.GetDeallocate(), Limiters: []*bdev.Limiter{v.limiter, v.device.limiter},
+		Timeout: m.config.Volumes.IOTimeout,
 	})
 	if err := v.device.front.add(v.nsid, v.id, disk); err != nil {
 		panic(err) // The model gave the slot out, and a device with volumes stays open.
@@ -43,7 +44,7 @@ func (m *Model) reopen(v *volume, with credentials) error {
 	if err := v.checkKey(with.key); err != nil {
 		return err
 	}
-	opened, err := m.parts.Fabric.Restore(m.remoteSpec(v, v.record, with.connection), v.record.Remote, v.intents.Quiesce(v.fenceTime()))
+	opened, err := m.parts.Fabric.Restore(m.remoteSpec(v, v.record, with.connection), v.record.Remote, false)
 	if err != nil {
 		return Errorf(Internal, "open volume %s: %v", v.id, err)
 	}

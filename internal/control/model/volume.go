@@ -43,7 +43,7 @@ func (m *Model) remoteSpec(v *volume, record store.Volume, own config.Connection
 		Policy: policies[connection.Multipath], IOTimeout: m.config.Volumes.IOTimeout, WriteThrough: m.config.Volumes.WriteThrough,
 		Settings: func(target remote.Target) remote.Settings { return m.config.Fabric.Settings(target, own) },
 		Changed:  func(opened *remote.Volume) { m.remoteChanged(v, opened) },
-		Fenced:   v.intents.SetFenced,
+		Intents:  v.intents,
 	}
 }
 
