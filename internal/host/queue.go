@@ -111,6 +111,9 @@ func (q *Queue) Close(ctx context.Context) error {
 // Outstanding is the number of commands submitted and not yet polled.
 func (q *Queue) Outstanding() int { return len(q.slots) - len(q.free) }
 
+// Traps counts the doorbell writes that needed a message to the device.
+func (q *Queue) Traps() uint64 { return q.SQ.doorbell.traps + q.CQ.doorbell.traps }
+
 // Full reports whether Submit must wait for a completion.
 func (q *Queue) Full() bool { return len(q.free) == 0 }
 

@@ -14,6 +14,7 @@ type doorbell struct {
 	value     uint32
 	cell      *uint32 // its place in a mapped page or the shadow buffer
 	event     *uint32 // the value past which the device wants to be notified
+	traps     uint64
 }
 
 func (c *Controller) newDoorbell(index uint32) doorbell {
@@ -46,6 +47,7 @@ func (d *doorbell) ring(value uint32) {
 			return
 		}
 	}
+	d.traps++
 	d.transport.notify(d.index, value)
 }
 

@@ -40,6 +40,15 @@ func (r *CompletionRing) RouteInterrupt(ctx context.Context) error {
 	return c.transport.route(ctx, r.ID)
 }
 
+// EventFD returns the descriptor that a vfio-user device signals for this ring, for a caller with an event loop of its own.
+func (r *CompletionRing) EventFD() (fd int, ok bool) {
+	tr, ok := r.controller.transport.(*vfioTransport)
+	if !ok || !r.interrupts {
+		return 0, false
+	}
+	return int(tr.eventFDs[r.ID].Fd()), true
+}
+
 // Wait returns when there is an entry to pop. With interrupts it looks only
 // when one arrives, as a kernel does, so that a lost one is noticed.
 func (r *CompletionRing) Wait(ctx context.Context) error {

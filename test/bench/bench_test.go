@@ -13,12 +13,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/tcp/pdu"
 )
 
 func TestScore(t *testing.T) {
-	w := &workload{until: 2 * time.Second}
+	w := &workload{until: 2 * time.Second, measured: 1000}
 	for i := 1000; i > 0; i-- {
 		w.latencies = append(w.latencies, time.Duration(2*i))
 	}
@@ -43,10 +42,18 @@ func TestSummarize(t *testing.T) {
 	}
 }
 
+func TestRatiosArePaired(t *testing.T) {
+	// The ratio of the medians would be 1.
+	ours, theirs := []sample{{iops: 2}, {iops: 4}, {iops: 8}}, []sample{{iops: 1}, {iops: 16}, {iops: 4}}
+	if got := compare(ours, theirs).IOPS; got != 2 {
+		t.Errorf("got %v, want 2", got)
+	}
+}
+
 func TestReports(t *testing.T) {
 	r := result{Name: "row", ioBytes: 4096}
 	r.add(figures{Name: nameNpid, IOPS: 300e3, MinIOPS: 90e3, MaxIOPS: 400e3})
-	r.add(figures{Name: nameSPDK, IOPS: 200e3})
+	r.add(figures{Name: nameSPDK, IOPS: 200e3, Paired: &ratios{IOPS: 1.5}, LoadLimited: true})
 	results := []result{r}
 	var table, document bytes.Buffer
 	if writeTable(&table, results) != nil || writeJSON(&document, results) != nil {
@@ -54,9 +61,9 @@ func TestReports(t *testing.T) {
 	}
 	drawing := chart(results)
 	for text, wanted := range map[string][]string{
-		table.String():    {"90.0k-400k", "1172", "1.50x"},
+		table.String():    {"90.0k-400k", "1172", "1.50x", "the load is a limit"},
 		document.String(): {`"npid_iops": 300000`, `"spdk_iops": 200000`, `"floor_iops": null`},
-		drawing:           {"1.50x SPDK", `width="315"`, `width="210"`},
+		drawing:           {"npid is 1.50x", `width="315"`, `width="210"`},
 	} {
 		for _, want := range wanted {
 			if !strings.Contains(text, want) {
@@ -76,15 +83,15 @@ func TestWrongDataEndsARun(t *testing.T) {
 		"wrong byte":  func(data []byte, _ uint64) { data[blockBytes-1]++ },
 	} {
 		s := shape{ioBytes: blockBytes, depth: 1}
-		w := newWorkload(s, make([]byte, s.memoryBytes()), nil)
+		w := newWorkload(s, plain64, nil, make([]byte, s.memoryBytes()))
 		w.begin(0, time.Second)
 		for range sampleInterval {
-			w.issue(0, 0, new(nvme.Command))
+			w.issue(0, 0)
 			read := w.slots[0]
 			copy(read.data, filler)
 			stamp(read.data, read.lba)
 			damage(read.data, read.lba)
-			w.complete(0, nvme.Success, 0)
+			w.complete(0, nil, 0)
 		}
 		if (w.err == nil) != (name == "") {
 			t.Errorf("damage %q: %v", name, w.err)
@@ -120,7 +127,7 @@ func TestEveryRowRuns(t *testing.T) {
 		t.Skip("builds and runs the programs, on two CPUs")
 	}
 	drawing := filepath.Join(t.TempDir(), "chart.svg")
-	command := exec.Command("go", "run", ".", "--json", "--runs", "1", "--duration", "20ms", "--chart", drawing)
+	command := exec.Command("go", "run", ".", "--host-network", "--shrink", "16", "--json", "--runs", "1", "--duration", "5ms", "--chart", drawing)
 	var log bytes.Buffer
 	command.Stderr = &log
 	output, err := command.Output()

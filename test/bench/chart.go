@@ -7,10 +7,10 @@ import (
 
 // The chart's geometry, in pixels.
 const (
-	chartWidth  = 760
+	chartWidth  = 840
 	chartTop    = 44
 	chartMargin = 12
-	barsLeft    = 210
+	barsLeft    = 270
 	longestBar  = 420
 	barPitch    = 17
 	rowGap      = 14
@@ -34,8 +34,8 @@ func chart(results []result) string {
 		fmt.Fprintf(&body, `<text x="%d" y="%d" font-weight="bold">%s</text>`+"\n", chartMargin, y+11, r.Name)
 		for _, f := range r.Contenders {
 			label := thousands(f.IOPS)
-			if f.Name == nameNpid && r.SPDKIOPS != nil {
-				label += fmt.Sprintf(", %.2fx SPDK", ratio(f.IOPS, *r.SPDKIOPS))
+			if f.Name == nameSPDK {
+				label += fmt.Sprintf("; npid is %.2fx", f.Paired.IOPS)
 			}
 			fmt.Fprintf(&body, `<text x="%d" y="%d" text-anchor="end">%s</text>`, barsLeft-6, y+11, f.Name)
 			fmt.Fprintf(&body, `<rect x="%d" y="%d" width="%.0f" height="14" fill="%s"/>`, barsLeft, y, x(f.IOPS)-barsLeft, barColors[f.Name])

@@ -41,10 +41,10 @@ type owedPDU struct {
 
 func (b *bench) measureFloor(ctx context.Context, s shape) (sample, error) {
 	f := &floor{
-		workload: newWorkload(s, make([]byte, s.memoryBytes()), b.load.latencies),
+		workload: newWorkload(s, plain64, b.load.latencies, make([]byte, s.memoryBytes())),
 		clock:    b.load.poller.Clock, input: newInput(), output: make([]byte, floorSendBytes+2*maxIOBytes),
 	}
-	result, err := b.load.measure(f.workload, plain64, func() error {
+	result, err := b.load.measure(f.workload, func() error {
 		return onCPUs(b.cpus.subject, func() error { return f.run(ctx, b.load.target.port, b.duration) })
 	})
 	result.busy = f.busy
@@ -108,8 +108,7 @@ func (f *floor) turn() error {
 }
 
 func (f *floor) submit(cid uint16) {
-	owed := owedPDU{transfer: pdu.Transfer{CID: cid}}
-	f.issue(int(cid), f.now, &owed.command)
+	owed := owedPDU{command: f.issue(int(cid), f.now).command(), transfer: pdu.Transfer{CID: cid}}
 	owed.command.CID = cid
 	f.owed = append(f.owed, owed)
 }
@@ -150,7 +149,7 @@ func (f *floor) handle(frame pdu.Frame, wire []byte) error {
 		first, step := plain64.tweaks(s.lba)
 		volumeKey.Decrypt(s.data, frame.Data(wire), blockBytes, first, step)
 	case pdu.TypeResponse:
-		if response := pdu.Response(wire); f.complete(int(response.CID), response.Status(), f.now) {
+		if response := pdu.Response(wire); f.complete(int(response.CID), response.Status().Err(), f.now) {
 			f.submit(response.CID)
 		}
 	}

@@ -1,14 +1,11 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"runtime"
 	"runtime/debug"
 	"time"
 
-	"github.com/npid-project/npid/internal/host"
-	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
 )
 
@@ -51,10 +48,11 @@ func (l *load) busy() (busy time.Duration) {
 }
 
 // measure formats the volume, calls run, and checks what that has left there.
-func (l *load) measure(w *workload, tweaks layout, run func() error) (s sample, err error) {
+func (l *load) measure(w *workload, run func() error) (s sample, err error) {
 	l.poller.Call(func() {
-		l.target.volume.format(tweaks, w.ioBytes)
-		l.target.zeroCopyReads = w.writePercent == 0
+		l.target.volume.format(w.layout, w.ioBytes)
+		l.target.zeroCopyReads, l.target.network.delay = w.writePercent == 0, w.delay
+		clear(w.written[:])
 	})
 	runtime.GC()
 	defer debug.SetGCPercent(debug.SetGCPercent(-1)) // Our own collector would stall the load, and that would count against the subject.
@@ -63,89 +61,7 @@ func (l *load) measure(w *workload, tweaks layout, run func() error) (s sample, 
 		return s, err
 	}
 	s.elapsed, s.loadBusy = time.Since(start), l.busy()-busy
-	l.poller.Call(func() { err = errors.Join(w.err, l.target.err, l.target.volume.check(tweaks, &w.written)) })
+	l.poller.Call(func() { err = errors.Join(w.err, l.target.err, l.target.volume.check(w.layout, &w.written)) })
 	s.score(w)
 	return s, err
-}
-
-// drive is a host with its queues, ready to run.
-type drive struct {
-	*workload
-	controller *host.Controller
-	queues     []*host.Queue
-	memory     host.Buffer
-}
-
-func (l *load) attach(ctx context.Context, path string, options host.Options, s shape, queues int) (d *drive, err error) {
-	d = new(drive)
-	options.MemoryBytes, options.Timeout = s.memoryBytes()+2<<20, patience
-	if d.controller, err = host.Open(ctx, path, options); err != nil {
-		return nil, err
-	}
-	d.memory, err = d.controller.Alloc(s.memoryBytes())
-	for err == nil && len(d.queues) < queues {
-		var q *host.Queue
-		q, err = d.controller.NewQueue(ctx, queueEntries-1)
-		d.queues = append(d.queues, q)
-	}
-	if err != nil {
-		d.controller.Abandon()
-		return nil, err
-	}
-	d.workload = newWorkload(s, d.memory.Bytes, l.latencies)
-	return d, nil
-}
-
-// run keeps the drive's queues full for the duration, as a task beside the target.
-func (l *load) run(ctx context.Context, d *drive, duration time.Duration) error {
-	var (
-		now      time.Duration
-		command  nvme.Command
-		task     *poller.Task
-		finished = make(chan struct{})
-	)
-	submit := func(index int) {
-		offset := d.issue(index, now, &command)
-		d.queues[index%len(d.queues)].Submit(&command, d.memory.Slice(offset, d.ioBytes), index)
-	}
-	done := func(index int, completion nvme.Completion) {
-		if d.complete(index, completion.Status(), now) {
-			submit(index)
-		}
-	}
-	poll := func() (work int) {
-		for _, q := range d.queues {
-			if q.CQ.Ready() {
-				now = l.poller.Clock()
-				n, err := q.Poll(done)
-				if work += n; err != nil {
-					d.err, d.outstanding = err, 0
-				}
-			}
-			q.Ring()
-		}
-		if d.outstanding <= 0 {
-			task.Remove()
-			close(finished)
-		}
-		return work
-	}
-	l.poller.Call(func() {
-		now = l.poller.Clock()
-		d.begin(now, duration)
-		for index := range d.depth {
-			submit(index)
-		}
-		task = l.poller.NewTask(poll, func() bool { return false })
-		task.Activate()
-	})
-	defer l.poller.Call(task.Remove)
-	select {
-	case <-finished:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(2*duration + patience):
-		return errors.New("commands were never completed")
-	}
 }

@@ -34,9 +34,11 @@ func run(ctx context.Context, arguments []string, output, progress io.Writer) er
 	flags.StringVar(&b.spdkTree, "spdk", "", "also measure the SPDK tree in `DIR`, built with --with-vfio-user")
 	flags.StringVar(&b.program, "npid", "", "measure this `PROGRAM`, and do not build one")
 	flags.StringVar(&b.baseline, "baseline", "", "also measure another build of npid, this `PROGRAM`")
-	flags.IntVar(&b.runs, "runs", 31, "measure everything `N` times")
-	flags.DurationVar(&b.duration, "duration", 250*time.Millisecond, "the length of one run, after its warm-up")
-	flags.BoolVar(&b.asVM, "vm", false, "ask for interrupts and take the doorbells that a VM is offered")
+	flags.IntVar(&b.runs, "runs", 61, "measure everything `N` times")
+	flags.DurationVar(&b.duration, "duration", 40*time.Millisecond, "the length of one run, after its warm-up")
+	flags.IntVar(&b.shrink, "shrink", 1, "divide the numbers of tenants and volumes by `N`, to try the benchmark out")
+	flags.BoolVar(&b.asVM, "vm", false, "in the rows that have one polling host, make it a VM")
+	hostNetwork := flags.Bool("host-network", false, "do not make a network namespace")
 	flags.BoolVar(&b.noFloor, "no-floor", false, "leave the floor out")
 	pattern := flags.String("rows", "", "measure only the rows whose names match `REGEXP`")
 	asJSON := flags.Bool("json", false, "print JSON, and not a table")
@@ -49,13 +51,27 @@ func run(ctx context.Context, arguments []string, output, progress io.Writer) er
 		return err
 	case flags.NArg() > 0:
 		return fmt.Errorf("unexpected argument %q", flags.Arg(0))
-	case b.runs < 1 || b.duration <= 0:
-		return errors.New("--runs and --duration must be positive")
+	case b.runs < 1 || b.duration <= 0 || b.shrink < 1:
+		return errors.New("--runs, --duration and --shrink must be positive")
 	}
-	results, err := b.measure(ctx, chosen)
-	if err != nil {
+	if b.folder, err = os.MkdirTemp("", "npid"); err != nil {
 		return err
 	}
+	defer os.RemoveAll(b.folder)
+	if b.program == "" {
+		if b.program, err = buildDaemon(ctx, b.folder); err != nil {
+			return err
+		}
+	}
+	if os.Getenv(isolatedVariable) != "" {
+		if err := prepareNamespace(); err != nil {
+			return err
+		}
+	} else if !*hostNetwork {
+		return runIsolated(ctx, append(arguments, "--npid", b.program))
+	}
+	fmt.Fprintln(progress, "congestion control:", congestionControl())
+	results, failure := b.measure(ctx, chosen) // The rows before a failure are still worth having.
 	if *asJSON {
 		err = writeJSON(output, results)
 	} else {
@@ -64,7 +80,7 @@ func run(ctx context.Context, arguments []string, output, progress io.Writer) er
 	if err == nil && *chartFile != "" {
 		err = os.WriteFile(*chartFile, []byte(chart(results)), 0o644)
 	}
-	return err
+	return errors.Join(failure, err)
 }
 
 func chooseRows(pattern string) ([]row, error) {
@@ -84,14 +100,14 @@ func chooseRows(pattern string) ([]row, error) {
 }
 
 func (b *bench) measure(ctx context.Context, chosen []row) (results []result, err error) {
-	defer b.unwind(0)
-	if err := b.start(ctx); err != nil {
+	defer b.undo.unwind(0)
+	if err := b.start(); err != nil {
 		return nil, err
 	}
 	for _, r := range chosen {
 		measured, err := b.measureRow(ctx, r)
 		if err != nil {
-			return nil, err
+			return results, err
 		}
 		results = append(results, measured)
 	}

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -35,29 +36,36 @@ func buildDaemon(ctx context.Context, folder string) (string, error) {
 	return program, nil
 }
 
-// startDaemon runs a poller on each of pollerCPUs, and the rest of the daemon there and on otherCPUs.
-func (b *bench) startDaemon(ctx context.Context, program string, pollerCPUs, otherCPUs []int, devices int) (d *daemon, err error) {
+// deployment is what a program under test is set up to do.
+type deployment struct {
+	pollerCPUs   []int
+	otherCPUs    []int // for the rest of npid, which also runs on pollerCPUs
+	exports      []export
+	extraVolumes int  // of each device, beyond its first
+	asVM         bool // SPDK offers shadow doorbells only if it offers no mapped ones.
+	tls          bool
+}
+
+func (b *bench) startDaemon(ctx context.Context, program string, plan deployment, undo *cleanups) (d *daemon, err error) {
 	d = new(daemon)
 	if d.folder, err = os.MkdirTemp(b.folder, ""); err != nil {
 		return nil, err
 	}
 	config := filepath.Join(d.folder, "npid.yaml")
-	settings := "pollers:\n  cpus: " + strings.ReplaceAll(fmt.Sprint(pollerCPUs), " ", ", ") + "\n"
+	settings := fmt.Sprintf("pollers:\n  cpus: %s\nvolumes:\n  max: 4096\n", strings.ReplaceAll(fmt.Sprint(plan.pollerCPUs), " ", ", "))
 	if err := os.WriteFile(config, []byte(settings), 0o600); err != nil {
 		return nil, err
 	}
-	d.subject = subject{path: d.devicePath(0), layout: plain64, busy: d.busyTime}
-	d.process, err = startProcess(append(otherCPUs[:len(otherCPUs):len(otherCPUs)], pollerCPUs...), d.folder,
+	d.subject = subject{open: openNVMe, layout: plain64, busy: d.busyTime}
+	d.layout.sectorShift = plan.exports[0].sectorShift
+	d.process, err = startProcess(slices.Concat(plan.otherCPUs, plan.pollerCPUs), d.folder,
 		program, "serve", "--config", config, "--state-dir", filepath.Join(d.folder, "state"), "--run-dir", d.folder,
 		"--metrics", "unix:"+d.metricsPath())
 	if err != nil {
 		return nil, err
 	}
-	if err := d.provision(ctx, b.load.target.port, devices); err != nil {
-		defer d.stop()
-		return nil, d.explain(err)
-	}
-	return d, nil
+	undo.add(d.stop)
+	return d, d.explain(d.provision(ctx, b.load.target.port, plan))
 }
 
 func (d *daemon) devicePath(index int) string {
@@ -66,7 +74,7 @@ func (d *daemon) devicePath(index int) string {
 
 func (d *daemon) metricsPath() string { return filepath.Join(d.folder, "metrics.sock") }
 
-func (d *daemon) provision(ctx context.Context, port, devices int) (err error) {
+func (d *daemon) provision(ctx context.Context, port int, plan deployment) (err error) {
 	d.conn, err = grpc.NewClient("unix:"+filepath.Join(d.folder, "npid.sock"), grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff: backoff.Config{BaseDelay: 10 * time.Millisecond, Multiplier: 1, MaxDelay: 10 * time.Millisecond}, MinConnectTimeout: patience,
@@ -79,18 +87,27 @@ func (d *daemon) provision(ctx context.Context, port, devices int) (err error) {
 		_, err := d.control.GetStatus(ctx, &npidv1.GetStatusRequest{})
 		return err
 	})
-	for i := uint32(0); err == nil && int(i) < devices; i++ {
-		volume := rig.Volume(namespaceID(i + 1).String())
-		volume.Connection = &npidv1.Connection{Paths: []string{fmt.Sprintf("127.0.0.1:%d", port)}, Subnqn: targetNQN}
+	for i := 0; err == nil && i < len(plan.exports); i++ {
+		e, device := plan.exports[i], i/(1+plan.extraVolumes)
+		volume := rig.Volume(e.id().String())
+		volume.Connection = &npidv1.Connection{Paths: []string{fmt.Sprintf("127.0.0.1:%d", port)}, Subnqn: e.nqn}
+		if plan.tls {
+			volume.Connection.Tls = &npidv1.Tls{Key: tlsKey}
+		}
+		if device < len(d.paths) {
+			_, err = d.control.AttachVolume(ctx, &npidv1.AttachVolumeRequest{Device: fmt.Sprint("pf0vf", device), Volume: volume})
+			continue
+		}
+		d.paths = append(d.paths, d.devicePath(device))
 		_, err = d.control.CreateDevice(ctx, &npidv1.CreateDeviceRequest{
-			Spec: &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_Pcie{Pcie: &npidv1.PcieSpec{VirtualId: i}}}, Volume: volume,
+			Spec: &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_Pcie{Pcie: &npidv1.PcieSpec{VirtualId: uint32(device)}}}, Volume: volume,
 		})
 	}
 	return err
 }
 
 func (d *daemon) busyTime(ctx context.Context) (busy time.Duration, err error) {
-	stats, err := d.control.GetStats(ctx, &npidv1.GetStatsRequest{})
+	stats, err := d.control.GetStats(ctx, &npidv1.GetStatsRequest{Device: "pf0vf0"})
 	for _, p := range stats.GetPollers() {
 		busy += p.GetBusy().AsDuration()
 	}

@@ -135,9 +135,13 @@ func (p *process) stop() {
 	select {
 	case <-p.ended:
 	case <-time.After(5 * time.Second):
-		p.signal(syscall.SIGKILL)
-		<-p.ended
+		p.kill()
 	}
+}
+
+func (p *process) kill() {
+	p.signal(syscall.SIGKILL)
+	<-p.ended
 }
 
 // cpuTime is what all the program's threads have used, by the scheduler's own clock.

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"strings"
 	"text/tabwriter"
 )
 
@@ -38,26 +39,43 @@ func writeJSON(w io.Writer, results []result) error {
 
 func writeTable(w io.Writer, results []result) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "ROW\tWHO\tIOPS\tRANGE\tMiB/s\tNPID IS\tMEAN µs\tP50\tP99\tP99.9\tBUSY\tµs/IO\tLOAD BUSY\tRSS MiB")
+	fmt.Fprintln(table, "ROW\tWHO\tIOPS\tRANGE\tMiB/s\tNPID÷: IOPS\tP99\tBUSY/IO\tMEAN µs\tP50\tP99\tP99.9\t"+
+		"BUSY\tµs/IO\tTRAPS/IO\tIRQS/IO\tCALLS/IO\tEPOLLS/IO\tLOAD BUSY\tCPU\tRSS MiB\t")
 	for _, r := range results {
-		for i, f := range r.Contenders {
-			name, advantage, resident := r.Name, "", "-"
-			if i > 0 {
-				name, advantage = "", fmt.Sprintf("%.2fx", ratio(r.Contenders[0].IOPS, f.IOPS))
+		name := r.Name
+		for _, f := range r.Contenders {
+			cells, note := strings.Repeat("\t", 17), ""
+			if r.ioBytes > 0 {
+				cells = f.ioCells(r.ioBytes)
+			}
+			if f.LoadLimited {
+				note = "the load is a limit"
+			} else if f.ScrapeMB > 0 {
+				note = fmt.Sprintf("%.1f MB, %.2f CPU-seconds", f.ScrapeMB, f.ScrapeCPU)
 			}
 			if f.ResidentMiB > 0 {
-				resident = fmt.Sprintf("%.0f", f.ResidentMiB)
+				cells += fmt.Sprintf("%.2f%%\t%.0f", f.CPU, f.ResidentMiB)
+			} else {
+				cells += "-\t-"
 			}
-			if r.ioBytes == 0 {
-				fmt.Fprintf(table, "%s\t%s\t\t\t\t\t\t\t\t\t%.2f%%\t\t\t%s\n", name, f.Name, f.Busy, resident)
-				continue
-			}
-			fmt.Fprintf(table, "%s\t%s\t%s\t%s-%s\t%.0f\t%s\t%.1f\t%.1f\t%.0f\t%.0f\t%.0f%%\t%.2f\t%.0f%%\t%s\n",
-				name, f.Name, thousands(f.IOPS), thousands(f.MinIOPS), thousands(f.MaxIOPS), f.IOPS*float64(r.ioBytes)/(1<<20),
-				advantage, f.Mean, f.P50, f.P99, f.P999, f.Busy, f.BusyPerIO, f.LoadBusy, resident)
+			fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", name, f.Name, cells, note)
+			name = ""
 		}
 	}
 	return table.Flush()
+}
+
+func (f *figures) ioCells(ioBytes int) string {
+	paired, calls := "\t\t", "-\t-"
+	if f.Paired != nil {
+		paired = fmt.Sprintf("%.2fx\t%.2fx\t%.2fx", f.Paired.IOPS, f.Paired.P99, f.Paired.BusyPerIO)
+	}
+	if f.Syscalls != nil {
+		calls = fmt.Sprintf("%.2f\t%.2f", *f.Syscalls, *f.Polls)
+	}
+	return fmt.Sprintf("%s\t%s-%s\t%.0f\t%s\t%.1f\t%.1f\t%.0f\t%.0f\t%.0f%%\t%.2f\t%.3f\t%.2f\t%s\t%.0f%%\t",
+		thousands(f.IOPS), thousands(f.MinIOPS), thousands(f.MaxIOPS), f.IOPS*float64(ioBytes)/(1<<20), paired,
+		f.Mean, f.P50, f.P99, f.P999, f.Busy, f.BusyPerIO, f.Traps, f.Interrupts, calls, f.LoadBusy)
 }
 
 func thousands(iops float64) string {

@@ -3,14 +3,9 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io"
-	"net"
-	"net/http"
-	"net/url"
+	"slices"
 	"time"
 
-	"github.com/npid-project/npid/internal/host"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
@@ -26,7 +21,8 @@ const (
 	nameNpid     = "npid"
 	nameSPDK     = "spdk"
 	nameFloor    = "floor"
-	nameBaseline = "baseline" // npid without what the row adds, or another build of it
+	nameBaseline = "baseline" // another build of npid
+	nameAlone    = "alone"    // npid without what the row adds
 )
 
 // row is one line of the results. What prepare starts is stopped after the row.
@@ -34,58 +30,73 @@ type row struct {
 	name string
 	shape
 	prepare func(*bench, context.Context, shape) ([]contender, error)
+	stretch int // Its runs are this many times as long, and as few.
 }
 
 var (
 	deepReads = shape{ioBytes: 4 << 10, depth: 128}
 
-	rows = []row{
-		{"randread-4k-qd128", deepReads, (*bench).sideBySide},
-		{"randwrite-4k-qd128", shape{ioBytes: 4 << 10, depth: 128, writePercent: 100}, (*bench).sideBySide},
-		{"randrw70-4k-qd128", shape{ioBytes: 4 << 10, depth: 128, writePercent: 30}, (*bench).sideBySide},
-		{"read-128k-qd16", shape{ioBytes: 128 << 10, depth: 16, sequential: true}, (*bench).sideBySide},
-		{"write-128k-qd16", shape{ioBytes: 128 << 10, depth: 16, writePercent: 100, sequential: true}, (*bench).sideBySide},
-		{"randread-4k-qd1", shape{ioBytes: 4 << 10, depth: 1}, (*bench).sideBySide},
-		{"randwrite-4k-qd1", shape{ioBytes: 4 << 10, depth: 1, writePercent: 100}, (*bench).sideBySide},
-		{"under-control-calls", deepReads, (*bench).underControlCalls},
-		{"beside-64-idle", deepReads, (*bench).besideIdleDevices},
-		{"two-pollers", deepReads, (*bench).twoPollers},
-		{"idle-64", shape{}, (*bench).idle},
-	}
+	rows = slices.Concat([]row{
+		{"randread-4k-qd128", deepReads, (*bench).sideBySide, 1},
+		{"randwrite-4k-qd128", shape{ioBytes: 4 << 10, depth: 128, writePercent: 100}, (*bench).sideBySide, 1},
+		{"randrw70-4k-qd128", shape{ioBytes: 4 << 10, depth: 128, writePercent: 30}, (*bench).sideBySide, 1},
+		{"read-128k-qd16", shape{ioBytes: 128 << 10, depth: 16, sequential: true}, (*bench).sideBySide, 1},
+		{"write-128k-qd16", shape{ioBytes: 128 << 10, depth: 16, writePercent: 100, sequential: true}, (*bench).sideBySide, 1},
+		{"randread-4k-qd1", shape{ioBytes: 4 << 10, depth: 1}, (*bench).sideBySide, 1},
+		{"randwrite-4k-qd1", shape{ioBytes: 4 << 10, depth: 1, writePercent: 100}, (*bench).sideBySide, 1},
+		{"under-control-calls", deepReads, (*bench).underControlCalls, 6},
+		{"beside-64-idle", deepReads, (*bench).besideIdleDevices, 1},
+		{"two-pollers", deepReads, (*bench).twoPollers, 1},
+		{"idle-64", shape{}, (*bench).idle, 6},
+		{"beside-63-troubled-0us", shape{ioBytes: 4 << 10, depth: 1}, (*bench).besideTrouble, 2},
+		{"beside-63-troubled-200us", shape{ioBytes: 4 << 10, depth: 1, delay: networkDelay}, (*bench).besideTrouble, 4},
+		{"scrape-4000", shape{}, (*bench).scrapeManyVolumes, 12},
+	}, tenantRows())
 )
 
-func (b *bench) sideBySide(_ context.Context, s shape) ([]contender, error) {
-	contenders := []contender{b.contend(nameNpid, trial{subject: &b.npid.subject, shape: s})}
-	if b.previous != nil {
-		contenders = append(contenders, b.contend(nameBaseline, trial{subject: &b.previous.subject, shape: s}))
-	}
-	if b.spdk != nil {
-		contenders = append(contenders, b.contend(nameSPDK, trial{subject: &b.spdk.subject, shape: s}))
+// onePoller is a poller with the given number of devices, whose volumes are in one subsystem.
+func (b *bench) onePoller(devices int) deployment {
+	exports := b.load.target.addSubsystem(subsystem{namespaces: uint32(devices)}).exports()
+	return deployment{pollerCPUs: b.cpus.subject, exports: exports, asVM: b.asVM}
+}
+
+func (b *bench) sideBySide(ctx context.Context, s shape) (contenders []contender, err error) {
+	members, err := b.startMembers(ctx, b.onePoller(1), &b.undo)
+	for _, m := range members {
+		contenders = append(contenders, b.contend(m.name, trial{subject: m.subject, shape: s}))
 	}
 	if !b.noFloor {
-		contenders = append(contenders, contender{nameFloor, func(ctx context.Context) (sample, error) { return b.measureFloor(ctx, s) }})
+		contenders = append(contenders, contender{name: nameFloor, measure: func(ctx context.Context) (sample, error) { return b.measureFloor(ctx, s) }})
 	}
-	return contenders, nil
+	return contenders, err
+}
+
+// againstAlone compares a trial with the same I/O on a daemon that has one poller and one device.
+func (b *bench) againstAlone(ctx context.Context, t trial) ([]contender, error) {
+	d, err := b.startDaemon(ctx, b.program, b.onePoller(1), &b.undo)
+	if err != nil {
+		return nil, err
+	}
+	return []contender{b.contend(nameNpid, t), b.contend(nameAlone, trial{subject: &d.subject, shape: t.shape, queues: t.queues})}, nil
 }
 
 // underControlCalls lets the control plane run on any CPU that is not the poller's, as a card would.
 func (b *bench) underControlCalls(ctx context.Context, s shape) ([]contender, error) {
-	d, err := b.startDaemon(ctx, b.program, b.cpus.subject, b.cpus.spare, 1)
+	plan := b.onePoller(1)
+	plan.otherCPUs = b.cpus.spare
+	d, err := b.startDaemon(ctx, b.program, plan, &b.undo)
 	if err != nil {
 		return nil, err
 	}
-	b.onStop(d.stop)
 	return []contender{
 		b.contend(nameNpid, trial{subject: &d.subject, shape: s, meanwhile: d.loadControlPlane}),
-		b.contend(nameBaseline, trial{subject: &d.subject, shape: s}),
+		b.contend(nameAlone, trial{subject: &d.subject, shape: s}),
 	}, nil
 }
 
 // loadControlPlane calls and scrapes the daemon until ctx ends.
 func (d *daemon) loadControlPlane(ctx context.Context) (err error) {
-	client := http.Client{Transport: &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", d.metricsPath())
-	}}}
+	client := d.metricsClient()
 	defer client.CloseIdleConnections()
 	ticker, uncut := time.NewTicker(callInterval), context.WithoutCancel(ctx)
 	defer ticker.Stop()
@@ -96,99 +107,78 @@ func (d *daemon) loadControlPlane(ctx context.Context) (err error) {
 			_, err = d.control.ListVolumes(uncut, &npidv1.ListVolumesRequest{})
 		}
 		if call%callsPerScrape == 0 {
-			err = errors.Join(err, scrape(&client))
+			_, failure := scrape(client, "")
+			err = errors.Join(err, failure)
 		}
 		<-ticker.C
 	}
 	return err
 }
 
-// scrape asks for gzip as Prometheus does, and spares the load's CPU the unpacking.
-func scrape(client *http.Client) error {
-	response, err := client.Do(&http.Request{
-		URL: &url.URL{Scheme: "http", Host: "npid", Path: "/metrics"}, Header: http.Header{"Accept-Encoding": {"gzip"}},
-	})
-	if err != nil {
-		return err
+// silenceHosts gives each device after the first a host that reads once and falls silent.
+func (b *bench) silenceHosts(ctx context.Context, s *subject) error {
+	once := shape{ioBytes: blockBytes, depth: 1}
+	guests, err := s.attachAll(ctx, s.paths[1:], guestOptions{asVM: true, memoryBytes: once.memoryBytes()}, &b.undo)
+	if err == nil {
+		d := b.load.newDrive(once, s.layout, guests...)
+		_, err = b.load.measure(d.workload, func() error { return d.run(ctx, 0) })
 	}
-	defer response.Body.Close()
-	if response.StatusCode != http.StatusOK {
-		return fmt.Errorf("scrape: %s", response.Status)
-	}
-	_, err = io.Copy(io.Discard, response.Body)
-	return err
+	return s.explain(err)
 }
 
-// startWithIdleHosts starts a daemon whose devices, after the first, each have a host that read once and fell silent.
-func (b *bench) startWithIdleHosts(ctx context.Context) (*daemon, error) {
-	d, err := b.startDaemon(ctx, b.program, b.cpus.subject, nil, 1+idleDevices)
+func (b *bench) startWithIdleHosts(ctx context.Context, program string) (*subject, error) {
+	d, err := b.startDaemon(ctx, program, b.onePoller(1+b.shrunk(idleDevices)), &b.undo)
 	if err != nil {
 		return nil, err
 	}
-	b.onStop(d.stop)
-	for i := 1; i <= idleDevices; i++ {
-		idler, err := b.load.attach(ctx, d.devicePath(i), host.Options{}, shape{ioBytes: blockBytes, depth: 1}, 1)
-		if err != nil {
-			return nil, d.explain(err)
-		}
-		b.onStop(idler.controller.Abandon)
-		if _, err := b.load.measure(idler.workload, plain64, func() error { return b.load.run(ctx, idler, 0) }); err != nil {
-			return nil, d.explain(err)
-		}
-	}
-	return d, nil
+	return &d.subject, b.silenceHosts(ctx, &d.subject)
 }
 
 func (b *bench) besideIdleDevices(ctx context.Context, s shape) ([]contender, error) {
-	d, err := b.startWithIdleHosts(ctx)
+	crowded, err := b.startWithIdleHosts(ctx, b.program)
 	if err != nil {
 		return nil, err
 	}
-	return []contender{
-		b.contend(nameNpid, trial{subject: &d.subject, shape: s}),
-		b.contend(nameBaseline, trial{subject: &b.npid.subject, shape: s}),
-	}, nil
+	return b.againstAlone(ctx, trial{subject: crowded, shape: s})
 }
 
 // twoPollers spreads the depth over two queues. With only two CPUs, the second poller has to share the load's.
 func (b *bench) twoPollers(ctx context.Context, s shape) ([]contender, error) {
-	d, err := b.startDaemon(ctx, b.program, []int{b.cpus.subject[0], b.cpus.control()[0]}, nil, 1)
+	plan := b.onePoller(1)
+	plan.pollerCPUs = []int{b.cpus.subject[0], b.cpus.control()[0]}
+	d, err := b.startDaemon(ctx, b.program, plan, &b.undo)
 	if err != nil {
 		return nil, err
 	}
-	b.onStop(d.stop)
-	return []contender{
-		b.contend(nameNpid, trial{subject: &d.subject, shape: s, queues: 2}),
-		b.contend(nameBaseline, trial{subject: &b.npid.subject, shape: s, queues: 2}),
-	}, nil
+	return b.againstAlone(ctx, trial{subject: &d.subject, shape: s, queues: 2})
 }
 
 // idle compares npid's 64 devices with SPDK's one.
-func (b *bench) idle(ctx context.Context, _ shape) ([]contender, error) {
-	d, err := b.startWithIdleHosts(ctx)
-	if err != nil {
-		return nil, err
+func (b *bench) idle(ctx context.Context, _ shape) (contenders []contender, err error) {
+	for _, build := range b.builds() {
+		idler, err := b.startWithIdleHosts(ctx, build.program)
+		if err != nil {
+			return nil, err
+		}
+		contenders = append(contenders, b.watch(build.name, idler))
 	}
-	contenders := []contender{b.watch(nameNpid, &d.subject)}
-	if b.spdk != nil {
-		contenders = append(contenders, b.watch(nameSPDK, &b.spdk.subject))
+	if b.spdkTree != "" {
+		s, err := b.startSPDK(ctx, b.onePoller(1), &b.undo)
+		if err != nil {
+			return nil, err
+		}
+		contenders = append(contenders, b.watch(nameSPDK, &s.subject))
 	}
 	return contenders, nil
 }
 
 // watch counts all the CPU time of a subject that has nothing to do.
 func (b *bench) watch(name string, idler *subject) contender {
-	return contender{name, func(ctx context.Context) (s sample, err error) {
+	return contender{name: name, measure: func(ctx context.Context) (sample, error) {
 		defer idler.wake()()
-		before, errBefore := idler.cpuTime()
-		start := time.Now()
-		select {
-		case <-ctx.Done():
-		case <-time.After(b.duration):
-		}
-		after, errAfter := idler.cpuTime()
-		s.elapsed, s.busy = time.Since(start), after-before
-		s.residentBytes, err = idler.residentBytes()
-		return s, errors.Join(ctx.Err(), errBefore, errAfter, err)
+		return idler.observe(func(*sample) error {
+			pause(ctx, b.duration)
+			return ctx.Err()
+		})
 	}}
 }

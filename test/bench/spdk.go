@@ -24,53 +24,85 @@ type spdk struct {
 
 type object = map[string]any
 
-func (b *bench) startSPDK(ctx context.Context) (*spdk, error) {
+// rpc is a JSON-RPC call.
+type rpc struct {
+	method string
+	params object
+}
+
+func (b *bench) startSPDK(ctx context.Context, plan deployment, undo *cleanups) (*spdk, error) {
 	folder, err := os.MkdirTemp(b.folder, "")
 	if err != nil {
 		return nil, err
 	}
 	s := &spdk{socket: filepath.Join(folder, "rpc.sock")}
-	s.subject = subject{path: filepath.Join(folder, "cntrl"), layout: spdkSoftware, busy: s.busyTime, spins: true}
-	s.process, err = startProcess(b.cpus.subject, folder, filepath.Join(b.spdkTree, "build", "bin", "nvmf_tgt"),
-		"--cpumask", fmt.Sprint(b.cpus.subject), "--rpc-socket", s.socket, "--wait-for-rpc",
-		"--no-huge", "--no-pci", "--mem-size", "1024", "--disable-cpumask-locks", "--num-trace-entries", "0")
+	s.subject = subject{open: openNVMe, layout: spdkSoftware, busy: s.busyTime, pauses: true}
+	s.layout.sectorShift = plan.exports[0].sectorShift
+	memoryMiB := 1024
+	if len(plan.exports) > 1 {
+		memoryMiB = 2560 + 16*len(plan.exports)
+	}
+	s.process, err = startProcess(plan.pollerCPUs, folder, filepath.Join(b.spdkTree, "build", "bin", "nvmf_tgt"),
+		"--cpumask", fmt.Sprint(plan.pollerCPUs), "--rpc-socket", s.socket, "--wait-for-rpc",
+		"--no-huge", "--no-pci", "--mem-size", strconv.Itoa(memoryMiB), "--disable-cpumask-locks", "--num-trace-entries", "0")
 	if err != nil {
 		return nil, fmt.Errorf("start SPDK: %w", err)
 	}
-	if err := s.configure(ctx, folder, b.load.target.port); err != nil {
-		defer s.stop()
+	undo.add(s.kill)
+	if err := s.configure(ctx, folder, b.load.target.port, plan); err != nil {
 		return nil, s.explain(err)
 	}
 	s.signal(syscall.SIGSTOP)
 	return s, nil
 }
 
-func (s *spdk) configure(ctx context.Context, folder string, port int) error {
-	if err := s.await(ctx, func() error { return s.call(ctx, "spdk_get_version", nil, nil) }); err != nil {
+func (s *spdk) configure(ctx context.Context, folder string, port int, plan deployment) error {
+	keyFile := filepath.Join(folder, "psk")
+	if err := os.WriteFile(keyFile, []byte(tlsKey), 0o600); err != nil {
 		return err
 	}
-	for _, step := range []struct {
-		method string
-		params object
-	}{
-		{"bdev_set_options", object{"bdev_auto_examine": false}},
-		{"framework_start_init", nil},
-		{"bdev_nvme_attach_controller", object{
-			"name": "remote", "trtype": "tcp", "adrfam": "ipv4", "traddr": "127.0.0.1", "trsvcid": strconv.Itoa(port),
-			"subnqn": targetNQN, "hdgst": true, "ddgst": true,
-		}},
-		{"accel_crypto_key_create", object{"name": "key", "cipher": "AES_XTS", "key": rig.Key, "key2": rig.Key2}},
-		{"bdev_crypto_create", object{"name": "encrypted", "base_bdev_name": "remoten1", "key_name": "key"}},
-		{"nvmf_create_transport", object{"trtype": "VFIOUSER"}},
-		{"nvmf_create_subsystem", object{"nqn": spdkNQN, "allow_any_host": true}},
-		{"nvmf_subsystem_add_ns", object{"nqn": spdkNQN, "namespace": object{"bdev_name": "encrypted"}}},
-		{"nvmf_subsystem_add_listener", object{"nqn": spdkNQN, "listen_address": object{"trtype": "VFIOUSER", "traddr": folder, "trsvcid": "0"}}},
-	} {
-		if err := s.call(ctx, step.method, step.params, nil); err != nil {
+	steps := []rpc{{"bdev_set_options", object{"bdev_auto_examine": false}}}
+	if tenants := len(plan.exports); tenants > 1 {
+		steps = append(steps, rpc{"iobuf_set_options", object{"small_pool_count": 16384 + 256*tenants, "large_pool_count": 2048 + 32*tenants}})
+	}
+	steps = append(steps,
+		rpc{"framework_start_init", nil},
+		rpc{"keyring_file_add_key", object{"name": "psk", "path": keyFile}},
+		rpc{"nvmf_create_transport", object{"trtype": "VFIOUSER", "disable_mappable_bar0": plan.asVM}})
+	for i, e := range plan.exports {
+		device := filepath.Join(folder, strconv.Itoa(i))
+		if err := os.Mkdir(device, 0o700); err != nil {
 			return err
 		}
+		s.paths = append(s.paths, filepath.Join(device, "cntrl"))
+		steps = append(steps, tenantSteps(e, device, port, plan.tls)...)
 	}
-	return nil
+	err := s.await(ctx, func() error { return s.call(ctx, "spdk_get_version", nil, nil) })
+	for i := 0; err == nil && i < len(steps); i++ {
+		err = s.call(ctx, steps[i].method, steps[i].params, nil)
+	}
+	return err
+}
+
+// tenantSteps show an export, which has a subsystem to itself, as a device in the given folder.
+func tenantSteps(e export, folder string, port int, tls bool) []rpc {
+	id := "t" + strconv.Itoa(e.serial)
+	remote := object{
+		"name": id, "trtype": "tcp", "adrfam": "ipv4", "traddr": "127.0.0.1", "trsvcid": strconv.Itoa(port),
+		"subnqn": e.nqn, "hdgst": true, "ddgst": true,
+	}
+	if tls {
+		remote["psk"] = "psk"
+	}
+	nqn, encrypted := spdkNQN+id, id+"-encrypted"
+	return []rpc{
+		{"bdev_nvme_attach_controller", remote},
+		{"accel_crypto_key_create", object{"name": id, "cipher": "AES_XTS", "key": rig.Key, "key2": rig.Key2}},
+		{"bdev_crypto_create", object{"name": encrypted, "base_bdev_name": id + "n1", "key_name": id}},
+		{"nvmf_create_subsystem", object{"nqn": nqn, "allow_any_host": true}},
+		{"nvmf_subsystem_add_ns", object{"nqn": nqn, "namespace": object{"bdev_name": encrypted}}},
+		{"nvmf_subsystem_add_listener", object{"nqn": nqn, "listen_address": object{"trtype": "VFIOUSER", "traddr": folder, "trsvcid": "0"}}},
+	}
 }
 
 // call makes one JSON-RPC call.

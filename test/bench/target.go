@@ -1,9 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -32,7 +34,9 @@ type target struct {
 	volume        *volume
 	listener      int
 	port          int
-	zeroCopyReads bool // the run has no writes, so the volume can be sent by reference
+	zeroCopyReads bool  // the run has no writes, so the volume can be sent by reference
+	network       *gate // delays the answers of every namespace that has no gate of its own
+	subsystems    map[string]*subsystem
 	controllers   uint16
 	connections   map[*connection]struct{}
 	err           error // the first breach of the protocol
@@ -40,6 +44,7 @@ type target struct {
 
 func newTarget(p *poller.Poller) (t *target, err error) {
 	t = &target{poller: p, volume: newVolume(), connections: map[*connection]struct{}{}}
+	t.network, t.subsystems = newGate(p, 0, 0), map[string]*subsystem{}
 	if t.listener, err = unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0); err != nil {
 		return nil, err
 	}
@@ -69,9 +74,9 @@ func (t *target) accept(poller.Ready) {
 	if err != nil {
 		return
 	}
-	c := &connection{target: t, fd: fd, rx: pdu.Framing{FromHost: true}, input: newInput()}
+	c := &connection{target: t, subsystem: new(subsystem), fd: fd, rx: pdu.Framing{FromHost: true}, input: newInput()}
 	c.headers = make([]byte, 0, 2*queueEntries*pdu.ICBytes)
-	c.job.Run = c.send
+	c.job.Run, c.resting = c.send, t.poller.NewTimer(c.send)
 	if c.watch, err = t.poller.Watch(fd, poller.Readable, c.ready); err != nil {
 		unix.Close(fd)
 		return
@@ -94,6 +99,10 @@ type connection struct {
 	rx, tx pdu.Framing
 	input  input
 	admin  adminState
+	tls    *tlsServer // or nil
+
+	subsystem *subsystem
+	resting   *poller.Timer // is set while a slow path reads nothing
 
 	answers  []answer
 	headers  []byte
@@ -118,11 +127,38 @@ func (c *connection) ready(events poller.Ready) {
 	if events == poller.Writable {
 		return
 	}
-	if c.input.receive(c.fd, targetReceiveBytes) != nil {
+	in := &c.input
+	if c.tls != nil {
+		in = &c.tls.records
+	}
+	if in.receive(c.fd, targetReceiveBytes) != nil {
 		c.close()
-	} else if err := c.input.parse(&c.rx, c.handle); err != nil {
+	} else if err := c.parse(); err != nil {
 		c.err = errors.Join(c.err, fmt.Errorf("target: %w", err))
 		c.close()
+	}
+}
+
+func (c *connection) parse() error {
+	if c.tls == nil && !c.rx.HeaderDigest && c.input.bytes[0] == recordHandshake {
+		c.tls, c.input = &tlsServer{records: c.input}, newInput()
+	}
+	if c.tls != nil {
+		reply, err := c.tls.open(&c.input)
+		if err != nil {
+			return err
+		}
+		c.backlog = append(c.backlog, reply...)
+	}
+	return c.input.parse(&c.rx, c.handle)
+}
+
+// enqueue has a copy of a PDU sent.
+func (c *connection) enqueue(wire []byte) {
+	if c.tls != nil {
+		c.backlog = c.tls.out.seal(c.backlog, wire, recordData)
+	} else {
+		c.backlog = append(c.backlog, wire...)
 	}
 }
 
@@ -133,10 +169,10 @@ func (c *connection) handle(frame pdu.Frame, wire []byte) error {
 	case !c.rx.HeaderDigest || !c.rx.DataDigest:
 		return errors.New("a host did not ask for both digests")
 	case frame.Type == pdu.TypeH2CData:
-		t := pdu.TransferOf(wire) // The tag is the LBA.
-		c.volume.write(int(t.Tag)*blockBytes+int(t.Offset), frame.Data(wire), frame.DataDigest(wire))
+		t := pdu.TransferOf(wire) // The tag is the block.
+		c.store(int(t.Tag)*blockBytes+int(t.Offset), frame, wire)
 		if frame.Flags&pdu.FlagLast != 0 {
-			c.answers = append(c.answers, answer{cid: t.CID})
+			c.network.pass(c, answer{cid: t.CID})
 		}
 		return nil
 	case frame.Type != pdu.TypeCommand:
@@ -145,36 +181,54 @@ func (c *connection) handle(frame pdu.Frame, wire []byte) error {
 	var command nvme.Command
 	pdu.Command(wire, &command)
 	if c.admin.isAdminQueue || command.Opcode == nvme.OpFabrics {
-		c.administer(&command)
-		return nil
+		return c.administer(&command, frame.Data(wire))
 	}
+	return c.execute(&command, frame, wire)
+}
+
+func (c *connection) execute(command *nvme.Command, frame pdu.Frame, wire []byte) error {
 	a := answer{cid: command.CID}
 	if command.Opcode == nvme.OpRead || command.Opcode == nvme.OpWrite {
-		if command.LBA() >= volumeBlocks || command.LBA()+uint64(command.Blocks()) > volumeBlocks {
+		sectorBytes, sectors := blockBytes>>c.subsystem.sectorShift, uint64(volumeBlocks)<<c.subsystem.sectorShift
+		if command.LBA() >= sectors || command.LBA()+uint64(command.Blocks()) > sectors {
 			return fmt.Errorf("block %d is out of range", command.LBA())
 		}
-		a.offset, a.length = int(command.LBA())*blockBytes, int(command.Blocks())*blockBytes
+		a.offset, a.length = int(command.LBA())*sectorBytes, int(command.Blocks())*sectorBytes
 		if frame.DataBytes > 0 {
-			c.volume.write(a.offset, frame.Data(wire), frame.DataDigest(wire))
+			c.store(a.offset, frame, wire)
 		} else {
 			a.opcode = command.Opcode
 		}
 	}
-	c.answers = append(c.answers, a)
+	cmp.Or(c.subsystem.gates[command.NSID], c.network).pass(c, a)
 	return nil
+}
+
+// store takes a PDU's data. A slow path then rests for as long as the data would have taken.
+func (c *connection) store(offset int, frame pdu.Frame, wire []byte) {
+	if rate := c.subsystem.slowBytesPerSecond; rate > 0 {
+		c.resting.Reset(time.Duration(frame.DataBytes) * time.Second / time.Duration(rate))
+	} else {
+		c.volume.write(offset, frame.Data(wire), frame.DataDigest(wire))
+	}
 }
 
 func (c *connection) initialize(wire []byte) error {
 	request, err := pdu.ParseICReq(wire)
 	response := pdu.ICResp{HeaderDigest: request.HeaderDigest, DataDigest: request.DataDigest, MaxH2CData: maxIOBytes}
 	c.rx, c.tx = pdu.Framings(request, response)
-	c.backlog = make([]byte, pdu.ICBytes)
-	response.Put(c.backlog)
+	reply := make([]byte, pdu.ICBytes)
+	response.Put(reply)
+	c.enqueue(reply)
 	return err
 }
 
 // send offers the socket one batch.
 func (c *connection) send() {
+	if c.tls != nil && len(c.backlog) == 0 && len(c.answers) > 0 {
+		c.gather()
+		c.sealVectors()
+	}
 	var err error
 	switch {
 	case c.fd < 0:
@@ -186,19 +240,23 @@ func (c *connection) send() {
 		n, err = sendSome(c.fd, c.backlog)
 		c.backlog = c.backlog[n:]
 	case len(c.answers) > 0:
-		if c.gather() >= zeroCopyMinBytes && c.zeroCopyReads {
+		if c.gather() >= zeroCopyMinBytes && c.zeroCopyReads && c.subsystem.gates == nil {
 			err = c.spliceVectors()
 		} else {
 			err = c.sendVectors()
 		}
 	}
+	want := poller.Readable
+	if c.resting.IsSet() {
+		want = 0
+	}
 	switch {
 	case err != nil:
 		c.close()
 	case c.splicer.hasBuffered() || len(c.backlog) > 0 || len(c.answers) > 0:
-		c.watch.Want(poller.Readable | poller.Writable)
+		c.watch.Want(want | poller.Writable)
 	default:
-		c.watch.Want(poller.Readable)
+		c.watch.Want(want)
 	}
 }
 
@@ -238,13 +296,15 @@ func (c *connection) addVector(data []byte) {
 	c.vectors = append(c.vectors, unix.Iovec{Base: &data[0], Len: uint64(len(data))})
 }
 
+func bytesOf(v unix.Iovec) []byte { return unsafe.Slice(v.Base, v.Len) }
+
 func (c *connection) sendVectors() error {
 	message := unix.Msghdr{Iov: &c.vectors[0], Iovlen: uint64(len(c.vectors))}
 	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(c.fd), uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL)
 	sent, err := transferred(n, errno)
 	for _, v := range c.vectors {
 		if sent < int(v.Len) {
-			c.backlog = append(c.backlog, unsafe.Slice(v.Base, v.Len)[sent:]...)
+			c.backlog = append(c.backlog, bytesOf(v)[sent:]...)
 		}
 		sent = max(sent-int(v.Len), 0)
 	}

@@ -1,17 +1,18 @@
 package main
 
 import (
-	"github.com/google/uuid"
+	"bytes"
+	"fmt"
+	"strconv"
 
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/tcp/pdu"
 )
 
 const (
-	targetNQN = "nqn.2026-01.org.npid:bench"
-	// targetNamespaces is one for the load, and one for each idle device.
-	targetNamespaces = 1 + idleDevices
-	targetQueues     = 16
+	targetQueues = 16
+	// The place of the subsystem's name in a Connect command's data.
+	connectSubNQN, connectHostNQN = 256, 512
 )
 
 // adminState is what Fabrics commands have set.
@@ -22,12 +23,14 @@ type adminState struct {
 	configuration uint32
 }
 
-func namespaceID(nsid uint32) uuid.UUID {
-	return uuid.NewSHA1(uuid.NameSpaceOID, []byte{byte(nsid)})
-}
-
 // administer answers as much of the admin and Fabrics command sets as a host needs to connect.
-func (c *connection) administer(command *nvme.Command) {
+func (c *connection) administer(command *nvme.Command, inCapsule []byte) error {
+	if command.Opcode == nvme.OpFabrics && uint8(command.NSID) == nvme.FabricsConnect {
+		name := bytes.TrimRight(inCapsule[connectSubNQN:connectHostNQN], "\x00")
+		if c.subsystem = c.subsystems[string(name)]; c.subsystem == nil {
+			return fmt.Errorf("there is no subsystem %q", name)
+		}
+	}
 	var data []byte
 	completion, status := nvme.Completion{CID: command.CID}, nvme.Success
 	switch command.Opcode {
@@ -45,7 +48,7 @@ func (c *connection) administer(command *nvme.Command) {
 		}
 	case nvme.AdminKeepAlive:
 	case nvme.AdminAsyncEvent:
-		return
+		return nil
 	default:
 		status = nvme.InvalidField
 	}
@@ -54,11 +57,12 @@ func (c *connection) administer(command *nvme.Command) {
 		frame := c.tx.PutData(wire, pdu.Transfer{CID: command.CID, Length: uint32(len(data))}, pdu.FlagLast)
 		copy(frame.Data(wire), data)
 		frame.PutDataDigest(wire, pdu.Digest(data))
-		c.backlog = append(c.backlog, wire[:frame.Bytes]...)
+		c.enqueue(wire[:frame.Bytes])
 	}
 	completion.SQID = c.admin.queueID
 	completion.SetStatus(status)
-	c.backlog = append(c.backlog, wire[:c.tx.PutResponse(wire, &completion).Bytes]...)
+	c.enqueue(wire[:c.tx.PutResponse(wire, &completion).Bytes])
+	return nil
 }
 
 func (c *connection) fabrics(command *nvme.Command) (result uint64) {
@@ -102,26 +106,27 @@ func (c *connection) identify(cns uint8, nsid uint32) []byte {
 		const sglsWithOffsets = 1<<20 | 1
 		id := nvme.IdentifyController{
 			MDTS: 5, CNTLID: c.admin.controllerID, VER: nvme.Version14, CNTRLTYPE: 1, KAS: 10,
-			SQES: 0x66, CQES: 0x44, MAXCMD: queueEntries, NN: targetNamespaces, SGLS: sglsWithOffsets,
+			SQES: 0x66, CQES: 0x44, MAXCMD: queueEntries, NN: c.subsystem.namespaces, SGLS: sglsWithOffsets,
 			IOCCSZ: (nvme.CommandBytes + inCapsuleBytes) / 16, IORCSZ: 1, MSDBD: 1,
 		}
-		nvme.PutASCII(id.SN[:], "1")
+		nvme.PutASCII(id.SN[:], strconv.Itoa(c.subsystem.serial))
 		nvme.PutASCII(id.MN[:], "npid benchmark")
-		copy(id.SUBNQN[:], targetNQN)
+		copy(id.SUBNQN[:], c.subsystem.nqn)
 		return nvme.Marshal(&id)
 	case nvme.CNSNamespace:
-		id := nvme.IdentifyNamespace{NSZE: volumeBlocks, NCAP: volumeBlocks}
-		id.LBAF[0].LBADS = 12
+		sectors := uint64(volumeBlocks) << c.subsystem.sectorShift
+		id := nvme.IdentifyNamespace{NSZE: sectors, NCAP: sectors}
+		id.LBAF[0].LBADS = uint8(12 - c.subsystem.sectorShift)
 		return nvme.Marshal(&id)
 	case nvme.CNSActiveNamespaces:
 		var list [nvme.IdentifyBytes / 4]uint32
-		for i := 0; nsid < targetNamespaces; i++ {
+		for i := 0; nsid < c.subsystem.namespaces; i++ {
 			nsid++
 			list[i] = nsid
 		}
 		return nvme.Marshal(&list)
 	case nvme.CNSNamespaceDescriptors:
-		id, page := namespaceID(nsid), make([]byte, nvme.IdentifyBytes)
+		id, page := export{c.subsystem, nsid}.id(), make([]byte, nvme.IdentifyBytes)
 		page[0], page[1] = nvme.DescriptorUUID, byte(copy(page[4:], id[:]))
 		return page
 	}

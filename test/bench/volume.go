@@ -39,16 +39,19 @@ var (
 	}()
 )
 
-// layout is what each block adds to the tweak.
-type layout xts.Tweak
+// layout is how a block is enciphered.
+type layout struct {
+	step        xts.Tweak // what each sector adds to the tweak
+	sectorShift int       // A block has 1<<sectorShift sectors, which are the namespace's logical blocks.
+}
 
 var (
-	plain64      = layout{Low: 1}
-	spdkSoftware = layout{High: 1}
+	plain64      = layout{step: xts.Tweak{Low: 1}}
+	spdkSoftware = layout{step: xts.Tweak{High: 1}}
 )
 
 func (l layout) tweaks(lba uint64) (first, step xts.Tweak) {
-	return xts.Tweak{}.Advance(xts.Tweak(l), lba), xts.Tweak(l)
+	return xts.Tweak{}.Advance(l.step, lba<<l.sectorShift), l.step
 }
 
 // stamp marks blocks that already hold filler.
@@ -83,10 +86,12 @@ func newVolume() *volume {
 
 // format fills the volume with blocks that the run has not written.
 func (v *volume) format(l layout, unitBytes int) {
-	copy(v.data, bytes.Repeat(filler, volumeBlocks))
+	for at := 0; at < volumeBytes; at += blockBytes {
+		copy(v.data[at:], filler)
+	}
 	stamp(v.data, 0)
 	first, step := l.tweaks(0)
-	volumeKey.Encrypt(v.data, v.data, blockBytes, first, step)
+	volumeKey.Encrypt(v.data, v.data, blockBytes>>l.sectorShift, first, step)
 	v.unitBytes = unitBytes
 	v.digestUnits(0, volumeBytes)
 }
@@ -129,7 +134,7 @@ func (v *volume) check(l layout, written *[volumeBlocks]bool) error {
 			return fmt.Errorf("block %d reached the target with a wrong digest", lba)
 		}
 		first, step := l.tweaks(lba)
-		volumeKey.Decrypt(plaintext, data, blockBytes, first, step)
+		volumeKey.Decrypt(plaintext, data, blockBytes>>l.sectorShift, first, step)
 		if err := checkPlaintext(plaintext, lba); err != nil {
 			return fmt.Errorf("on the target, %w", err)
 		}
