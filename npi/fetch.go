@@ -32,11 +32,29 @@ func (cq *completionQueue) wake() {
 }
 
 func (cq *completionQueue) pollAwake() int {
+	cq.unpark()
+	return cq.poll()
+}
+
+// unpark withdraws the request for a wake-up. The task must be active, or about to be.
+func (cq *completionQueue) unpark() {
 	if cq.parked.Load() {
 		cq.parked.Store(false)
 		cq.timer.Stop()
+		cq.disarmDoorbells()
 	}
-	return cq.poll()
+}
+
+// disarmDoorbells puts each event index just behind its tail, so that the host does not ring for a whole lap.
+func (cq *completionQueue) disarmDoorbells() {
+	if cq.mode != modeServing {
+		return
+	}
+	defer cq.memory.Contain(hostmem.PanicOnFault())
+	t := cq.memory.Table()
+	for _, sq := range cq.sqs {
+		cq.bells.arm(t, sqDoorbell(sq.id), sq.distance(1, sq.tail))
+	}
 }
 
 // park asks for a wake-up and then looks once more, since the host may have rung before it could see that.

@@ -25,10 +25,12 @@ func (cq *completionQueue) seekTail() {
 // flush posts the turn's completions, with one interrupt.
 func (cq *completionQueue) flush() {
 	if len(cq.done) > 0 && (cq.mode == modeServing || cq.mode == modeDraining) {
+		// Slots come free, and the host is likely to submit more as soon as it sees the first completion.
+		cq.task.Activate()
+		cq.unpark()
 		if posted := cq.postDone(); posted > 0 {
 			cq.done = append(cq.done[:0], cq.done[posted:]...)
 			cq.interrupt()
-			cq.task.Activate() // Slots are free, and the host is likely to submit more.
 		}
 	}
 	if len(cq.waiters) > 0 {

@@ -51,6 +51,8 @@ type Poller struct {
 	now    time.Duration
 	stats  Stats
 
+	lastWork time.Duration
+
 	events events
 	tasks  []*Task
 	jobs   []*Job
@@ -164,25 +166,33 @@ func (p *Poller) Clock() time.Duration { return p.config.Clock() }
 func (p *Poller) Stats() Stats { return p.stats }
 
 func (p *Poller) run() {
-	lastWork, busy := p.now, false
+	busy := false
+	p.lastWork = p.now
 	for !p.stopping {
 		previous := p.now
 		p.now = p.config.Clock()
 		if busy {
 			p.stats.Busy += p.now - previous
-			lastWork = p.now
+			p.lastWork = p.now
 		}
 		busy = p.turn()
-		if !busy && len(p.tasks) == 0 && p.now-lastWork >= p.config.Spin {
+		if !busy && len(p.tasks) == 0 && p.hasSpun() {
 			p.sleep()
 		}
 	}
 }
 
+// hasSpun reports whether the poller has looked for work in vain for the spin time.
+func (p *Poller) hasSpun() bool { return p.now-p.lastWork >= p.config.Spin }
+
 // Turn runs one turn without sleeping, and reports whether it found work.
 func (p *Poller) Turn() bool {
 	p.now = p.config.Clock()
-	return p.turn()
+	worked := p.turn()
+	if worked {
+		p.lastWork = p.now
+	}
+	return worked
 }
 
 func (p *Poller) turn() bool {

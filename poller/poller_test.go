@@ -111,6 +111,28 @@ func TestTaskParksOnlyWhenIdleAndWilling(t *testing.T) {
 	check("removed", 4, 2)
 }
 
+func TestTaskStaysActiveWhileItsPollerIsBusy(t *testing.T) {
+	p, now := manual(t)
+	parks := 0
+	task := p.NewTask(func() int { return 0 }, func() bool { parks++; return true })
+	pass := func(length time.Duration, busy bool, wantParks int) {
+		t.Helper()
+		for end := *now + length; *now < end; p.Turn() {
+			if *now += spin / 2; busy {
+				p.Post(func() {})
+			}
+		}
+		if parks != wantParks {
+			t.Fatalf("%d parks at %v, want %d", parks, *now, wantParks)
+		}
+	}
+	task.Activate()
+	pass(5*time.Millisecond, true, 0)
+	pass(2*spin, false, 1) // It does not keep the poller up.
+	task.Activate()
+	pass(11*time.Millisecond, true, 2) // Nor does it burden a busy one for ever.
+}
+
 func TestJobRunsOnceAfterTheTurnsWork(t *testing.T) {
 	p, _ := manual(t)
 	var order []string

@@ -6,6 +6,10 @@ import (
 	"time"
 )
 
+// lingerTime is how long a busy poller goes on polling an idle task. Waking a queue costs its host a trapped
+// doorbell, which is worth hundreds of polls.
+const lingerTime = 10 * time.Millisecond
+
 // Task is work that is found by looking at memory, such as a queue with a
 // shadow doorbell. It costs nothing while it is parked.
 type Task struct {
@@ -21,10 +25,11 @@ type Task struct {
 }
 
 // NewTask returns a parked task. While it is active, each turn calls poll,
-// which does a bounded amount of work and returns how much. When it has found
-// none for the spin time, the poller calls park. That arranges for Activate or
-// Kick to be called when there is more, and returns false if some came meanwhile.
-// A nil park always agrees.
+// which does a bounded amount of work and returns how much. When the whole
+// poller has found none for the spin time, or the task none for 10 ms, the poller
+// calls park. That arranges for Activate or Kick to be called when there is more,
+// and returns false if some came meanwhile. A task with a nil park is cheap to
+// wake, so it stops after the spin time even on a busy poller.
 func (p *Poller) NewTask(poll func() int, park func() bool) *Task {
 	t := &Task{poller: p, poll: poll, park: park}
 	t.unkick = func() {
@@ -79,13 +84,19 @@ func (t *Task) step() int {
 	work := t.poll()
 	if work > 0 {
 		t.lastWork = now
-	} else if t.active && now-t.lastWork >= t.poller.config.Spin {
+	} else if t.active && t.shouldPark() {
 		t.active = false
 		if t.park != nil && !t.park() {
 			t.Activate()
 		}
 	}
 	return work
+}
+
+func (t *Task) shouldPark() bool {
+	p := t.poller
+	idle := p.now - t.lastWork
+	return idle >= p.config.Spin && (t.park == nil || idle >= lingerTime || p.hasSpun())
 }
 
 // Job is work put off to the end of a turn, so that one system call or interrupt serves a whole batch.
