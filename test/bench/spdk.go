@@ -69,15 +69,25 @@ func (s *spdk) configure(ctx context.Context, folder string, port int, plan depl
 		rpc{"framework_start_init", nil},
 		rpc{"keyring_file_add_key", object{"name": "psk", "path": keyFile}},
 		rpc{"nvmf_create_transport", object{"trtype": "VFIOUSER", "disable_mappable_bar0": plan.asVM}})
-	for i, e := range plan.exports {
+	err := s.await(ctx, func() error { return s.call(ctx, "spdk_get_version", nil, nil) })
+	if err == nil {
+		err = s.callEach(ctx, steps)
+	}
+	if err != nil {
+		return err
+	}
+	s.paths = make([]string, len(plan.exports))
+	return severalAtOnce(len(plan.exports), func(i int) error {
 		device := filepath.Join(folder, strconv.Itoa(i))
 		if err := os.Mkdir(device, 0o700); err != nil {
 			return err
 		}
-		s.paths = append(s.paths, filepath.Join(device, "cntrl"))
-		steps = append(steps, tenantSteps(e, device, port, plan.tls)...)
-	}
-	err := s.await(ctx, func() error { return s.call(ctx, "spdk_get_version", nil, nil) })
+		s.paths[i] = filepath.Join(device, "cntrl")
+		return s.callEach(ctx, tenantSteps(plan.exports[i], device, port, plan.tls))
+	})
+}
+
+func (s *spdk) callEach(ctx context.Context, steps []rpc) (err error) {
 	for i := 0; err == nil && i < len(steps); i++ {
 		err = s.call(ctx, steps[i].method, steps[i].params, nil)
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 )
 
 const (
@@ -98,15 +100,27 @@ func (b *bench) startFleet(ctx context.Context) error {
 
 func (s *subject) attachAll(ctx context.Context, paths []string, options guestOptions, undo *cleanups) (guests []guest, err error) {
 	defer s.wake()()
-	for _, path := range paths {
-		g, err := s.open(ctx, path, options)
-		if err != nil {
-			return nil, err
+	guests = make([]guest, len(paths))
+	err = severalAtOnce(len(paths), func(i int) (err error) {
+		guests[i], err = s.open(ctx, paths[i], options)
+		return err
+	})
+	for _, g := range guests {
+		if g != nil {
+			undo.add(g.abandon)
 		}
-		undo.add(g.abandon)
-		guests = append(guests, g)
 	}
-	return guests, nil
+	return guests, err
+}
+
+// severalAtOnce is for steps that mostly wait, since SPDK looks for messages only every few milliseconds.
+func severalAtOnce(count int, step func(i int) error) error {
+	var group errgroup.Group
+	group.SetLimit(32)
+	for i := range count {
+		group.Go(func() error { return step(i) })
+	}
+	return group.Wait()
 }
 
 // touchBuffers has the subject take its page faults on the guests' memory before anything is measured.
