@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"hash/crc32"
 	"math/rand/v2"
+	"slices"
 	"testing"
+	"time"
 )
 
 // benchmarkKey names each run by its size, and by its unit if that is not 4096 or the whole.
@@ -43,5 +45,35 @@ func BenchmarkOtherKernels(b *testing.B) {
 	r := rand.New(rand.NewPCG(1, 2))
 	for _, i := range implementations[1:] {
 		benchmarkKey(b, i.name, i.key(randomBytes(r, 64)))
+	}
+}
+
+// BenchmarkDigestCost reports the speed of encrypting with the CRC as a share of that without, for each kernel.
+// It is the median over short pairs of runs, so that a busy machine does not sway it.
+func BenchmarkDigestCost(b *testing.B) {
+	const unitBytes, runBytes = 4096, 512 << 10
+	for _, i := range implementations {
+		key := i.key(randomBytes(rand.New(rand.NewPCG(1, 2)), 64))
+		for _, size := range []int{unitBytes, 128 << 10} {
+			dst, src := make([]byte, size), make([]byte, size)
+			speed := func(m mode) float64 {
+				start := time.Now()
+				for range runBytes / size {
+					key.kernel.run(m, dst, src, unitBytes, one, one, 0)
+				}
+				return runBytes / float64(time.Since(start))
+			}
+			b.Run(fmt.Sprint(i.name, "/", size), func(b *testing.B) {
+				var speeds, shares []float64
+				for b.Loop() {
+					alone := speed(encrypt)
+					speeds, shares = append(speeds, alone), append(shares, speed(encryptAndDigest)/alone)
+				}
+				slices.Sort(speeds)
+				slices.Sort(shares)
+				b.ReportMetric(speeds[len(speeds)/2], "GB/s-alone")
+				b.ReportMetric(shares[len(shares)/2], "share")
+			})
+		}
 	}
 }

@@ -11,7 +11,7 @@
 #define NEXT   R10 // the next chunk's
 #define CRC    R11
 #define BEHIND R12 // the chunk being digested
-#define CRC2   R13 // of that chunk's second half, in the VAES kernels
+#define CRC2   R13 // of that chunk's second part, in the VAES kernels
 
 // LOAD_BATCH sets the registers above from KEYS and BATCH. The first chunk has nothing
 // behind it, so it digests the key schedules, and DIGESTED discards the result.

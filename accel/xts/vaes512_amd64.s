@@ -88,11 +88,44 @@ TEXT ·encryptVAES512(SB), NOSPLIT, $0-16
 
 #undef DIGEST
 #define DIGESTING
-#define DIGEST(i) DIGEST_HALVES(32*i, 256); DIGEST_HALVES(32*i+16, 256)
+#define CRC1 R14
+#define CRC3 R9
+#define CRC4 R10
 
-// x^(8*256-33) modulo Castagnoli's polynomial, reflected.
-DATA skip256<>+0(SB)/8, $0xb9e02b86
-GLOBL skip256<>(SB), RODATA|NOPTR, $16
+// DIGEST takes 16 bytes from each quarter of a chunk. A CRC32Q waits three cycles for the one before it, so with
+// fewer chains the CRC would take longer than the cipher. All four start from zero, and so wait for no other chunk.
+#define DIGEST_QUARTERS(at) \
+	CRC32Q (at)(BEHIND), CRC1;     \
+	CRC32Q (at+128)(BEHIND), CRC2; \
+	CRC32Q (at+256)(BEHIND), CRC3; \
+	CRC32Q (at+384)(BEHIND), CRC4
+#define DIGEST(i) DIGEST_QUARTERS(16*i); DIGEST_QUARTERS(16*i+8)
+
+// x^(8n-33) modulo Castagnoli's polynomial, reflected, moves a CRC past n bytes: 512, 384, 256 and 128.
+DATA skips<>+0(SB)/8, $0xdd7e3b0c
+DATA skips<>+8(SB)/8, $0xd270f1a2
+DATA skips<>+16(SB)/8, $0xb9e02b86
+DATA skips<>+24(SB)/8, $0x0d3b6092
+GLOBL skips<>(SB), RODATA|NOPTR, $32
+
+// SKIP leaves in x 64 bits that have the CRC of crc, moved on by the distance that skips has at the given place.
+#define SKIP(crc, half, at, x) \
+	VMOVD      crc, x; \
+	VPCLMULQDQ $half, skips<>+at(SB), x, x
+
+// JOIN_QUARTERS moves CRC and each chain to the end of the chunk, adds them up in CRC and clears the chains.
+#define JOIN_QUARTERS \
+	SKIP(CRC, 0x00, 0, X8);   \
+	SKIP(CRC1, 0x10, 0, X9);  \
+	SKIP(CRC2, 0x00, 16, X10); \
+	XOR3   Z10, Z9, Z8;       \
+	SKIP(CRC3, 0x10, 16, X9); \
+	VPXOR  X9, X8, X8;        \
+	VMOVQ  X8, TEMP;          \
+	XORL   CRC, CRC;          \
+	CRC32Q TEMP, CRC;         \
+	XORL   CRC4, CRC;         \
+	XORL   CRC1, CRC1; XORL CRC2, CRC2; XORL CRC3, CRC3; XORL CRC4, CRC4
 
 // func encryptDigestVAES512(s *schedule, b *batch)
 TEXT ·encryptDigestVAES512(SB), NOSPLIT, $0-16
@@ -101,7 +134,7 @@ TEXT ·encryptDigestVAES512(SB), NOSPLIT, $0-16
 #include "vaes512_amd64.h"
 	DIGEST(0); DIGEST(1); DIGEST(2); DIGEST(3)
 	DIGEST(4); DIGEST(5); DIGEST(6); DIGEST(7)
-	JOIN_DIGESTS(skip256<>(SB), X10)
+	JOIN_QUARTERS
 	MOVL CRC, batch_crc(BATCH)
 	VZEROUPPER
 	RET
