@@ -131,6 +131,7 @@ func (f *Fabric) Restore(spec Spec, identity Identity, fenced bool) (*Volume, er
 	}
 	v := f.open(spec, identity)
 	v.inheritFences(fenced)
+	v.joinTwin()
 	return v, nil
 }
 
@@ -230,7 +231,7 @@ func (f *Fabric) newVolume(spec Spec, identity Identity) *Volume {
 // openFound opens the namespace that a search has found, unless it is open under its other id.
 func (f *Fabric) openFound(spec Spec, found lookupResult) (*Volume, error) {
 	identity := found.identity()
-	if other := f.openAs(&identity); other != nil {
+	if other := f.openAs(&identity, spec.ID); other != nil {
 		return nil, fmt.Errorf("%w: %s is another id of volume %s", ErrInUse, uuid.UUID(spec.ID), other)
 	}
 	v := f.open(spec, identity)

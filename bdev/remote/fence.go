@@ -28,6 +28,7 @@ type writeFences struct {
 	count  atomic.Int32
 	pauses atomic.Int32 // see Volume.Pause
 	table  spanTable
+	twin   atomic.Pointer[writeFences] // see Volume.joinTwin
 
 	intents Intents // may be nil
 	lifted  func()
@@ -47,6 +48,9 @@ type fence struct {
 
 // covers reports whether I/O to s must wait.
 func (f *writeFences) covers(s span) bool {
+	if twin := f.twin.Load(); twin != nil && twin.count.Load() != 0 && twin.table.overlaps(s) {
+		return true
+	}
 	return f.pauses.Load() != 0 || f.count.Load() != 0 && f.table.overlaps(s)
 }
 

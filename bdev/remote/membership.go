@@ -121,6 +121,8 @@ func (sc *scanner) admit(i *validation) (decided bool, refusal error) {
 	}) {
 		if id.Serial != "" {
 			sc.path.log.Warn("the subsystem has a new serial number", zap.String("was", id.Serial), zap.String("is", serial))
+		} else {
+			id.Admitted = nil // Without a serial number, the list was only a guess.
 		}
 		id.Serial = serial
 	}
@@ -188,28 +190,4 @@ func (v *Volume) reviewAdmitted() {
 			vp.path.work.raise()
 		}
 	}
-}
-
-// SameNamespace reports whether two identities describe one namespace, which may have been attached by its NGUID
-// and by its UUID.
-func (id *Identity) SameNamespace(other *Identity) bool {
-	var matches bool
-	for _, pair := range [][2][16]byte{{id.NGUID, other.NGUID}, {id.UUID, other.UUID}} {
-		if pair[0] != [16]byte{} && pair[1] != [16]byte{} {
-			if matches = pair[0] == pair[1]; !matches {
-				return false
-			}
-		}
-	}
-	return matches && id.SubNQN == other.SubNQN
-}
-
-// openAs returns a volume that is open, or still closing, on the namespace that identity describes.
-func (f *Fabric) openAs(identity *Identity) *Volume {
-	for _, id := range [][16]byte{identity.NGUID, identity.UUID} {
-		if v := f.volumes[id]; v != nil && identity.SameNamespace(&v.identity) {
-			return v
-		}
-	}
-	return nil
 }

@@ -150,6 +150,22 @@ func TestIdentityOfTheFirstReleaseGoesByTheOrderOfPaths(t *testing.T) {
 	})
 }
 
+func TestIdentityOfTheFirstReleaseKeepsToTheTargetThatItGot(t *testing.T) {
+	simulate(t, func(_ *testing.T, w *world) {
+		copied, original := w.newCopy(), w.newPort()
+		copied.identify, copied.down = withSerial("COPY"), true
+		spec := directSpec(copied, original)
+		stored := w.attach(spec).Identity()
+		stored.Serial, stored.Admitted = "", nil
+		v := w.restart(spec, stored, false)
+		d := w.open(v, v)
+		d.atOnce(read(0, 1))
+		w.setDown(original, true)
+		copied.down = false
+		d.wantRefused(copied, Offline)
+	})
+}
+
 func TestUpdateToACopyChangesNothing(t *testing.T) {
 	for name, tell := range telltales {
 		t.Run(name, func(t *testing.T) {
@@ -254,5 +270,31 @@ func TestNamespaceIsOneVolumeByEitherID(t *testing.T) {
 		for _, other := range specs {
 			w.attach(other)
 		}
+	})
+}
+
+func TestNamespaceStoredByBothIDsSharesItsFences(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		p := w.newPort()
+		spec := directSpec(p)
+		first := w.attach(spec)
+		spec.ID = w.disk.uuid
+		v, err := w.fabric.Restore(spec, first.Identity(), false)
+		if err != nil {
+			t.Fatal(err)
+		}
+		second := w.open(v, v)
+		second.atOnce(read(0, 1))
+		for _, pair := range [][2]*drive{{first, second}, {second, first}} {
+			p.once(nvme.OpWrite, landsAfter(2*time.Second))
+			pair[0].cancel(pair[0].start(write(0, 1, 'a')))
+			pair[1].expect(pair[1].start(write(0, 1, 'b')), nvme.Success, 2*time.Second-slack, 2*time.Second+slack)
+			wantFilled(t, w.disk.data[:blockBytes], 'b')
+			if status := pair[0].Status(); status.State != Degraded || !strings.Contains(status.Err.Error(), pair[1].String()) {
+				t.Errorf("status is %+v", status)
+			}
+		}
+		first.close()
+		second.awaitState(Online, 0)
 	})
 }

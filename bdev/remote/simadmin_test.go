@@ -20,7 +20,7 @@ type simPort struct {
 	down, silent bool
 	dialTime     time.Duration
 	refusesHost  bool
-	bare         bool     // it has no digests, features or events
+	bare         bool     // it has no digests, keep-alive, features or events
 	ana          ANAState // zero for a target without ANA
 	anaLogState  ANAState // if set, what the log says in spite of ana
 	identify     func(*nvme.IdentifyController)
@@ -146,6 +146,11 @@ func (c *simConn) connect(command *nvme.Command, wire []byte) (nvme.Status, uint
 	} else if name != nvme.DiscoveryNQN {
 		return nvme.ConnectInvalidParameters, 1<<16 | 256
 	}
+	if p.bare && controller.keepAlive != 0 {
+		return nvme.InvalidField | nvme.DoNotRetry, 0
+	} else if p.bare {
+		controller.keepAlive = 2 * time.Minute
+	}
 	if p.refusesHost && controller.subsystem != nil {
 		return nvme.ConnectInvalidHost, 0
 	}
@@ -170,7 +175,7 @@ func (c *simConn) connect(command *nvme.Command, wire []byte) (nvme.Status, uint
 func (c *simController) execute(command *nvme.Command) {
 	c.port.admin = append(c.port.admin, *command)
 	status, result, data := nvme.Success, uint64(0), []byte(nil)
-	if c.port.bare && command.Opcode != nvme.OpFabrics && command.Opcode != nvme.AdminIdentify && command.Opcode != nvme.AdminGetLogPage && command.Opcode != nvme.AdminKeepAlive {
+	if c.port.bare && command.Opcode != nvme.OpFabrics && command.Opcode != nvme.AdminIdentify && command.Opcode != nvme.AdminGetLogPage {
 		c.admin.respond(command.CID, nvme.InvalidOpcode|nvme.DoNotRetry, 0)
 		return
 	}

@@ -119,6 +119,9 @@ func (v *Volume) Status() Status {
 	if len(status.Paths) == 0 {
 		status.State, status.Err = Offline, errNoPath
 	}
+	if twin := v.fabric.openAs(&v.identity, v.spec.ID); twin != nil && !twin.closed && status.State == Online {
+		status.State, status.Err = Degraded, fmt.Errorf("its namespace is also attached as volume %s; detach one of them", twin)
+	}
 	status.Paths = append(status.Paths, v.drainingPaths()...)
 	return status
 }
