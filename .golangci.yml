@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [compat, invariants, lab, system]
+  build-tags: [compat, invariants, lab, spdk, system]
 linters:
   default: standard
   enable:

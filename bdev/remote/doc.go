@@ -19,5 +19,5 @@
 // Closing a connection does not stop a write that the target already has (NVMe 2.1, 9.6). So when a write's
 // outcome is unknown, its blocks get a write fence: no I/O that overlaps them is sent, from any poller, until the
 // target answers or its keep-alive timer must have ended the old controller. The fence is raised before the
-// request completes, so it also stops whatever the host submits next.
+// request completes, so it also stops whatever the host submits next. [Intents] carries it to the next process.
 package remote

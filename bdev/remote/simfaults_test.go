@@ -6,6 +6,8 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
+const shortestStall = 15 * time.Second
+
 // A fault draws what it needs from s.random, says what it does with s.note, and ends itself with s.after.
 var (
 	// pathFaults may delay every tenant, and must damage nobody's data. They happen in stormy runs.
@@ -21,6 +23,7 @@ var (
 		(*tenant).throttle,
 		(*tenant).stick,
 		(*tenant).flood,
+		(*tenant).stall,
 		(*tenant).update,
 	}
 )
@@ -32,6 +35,12 @@ func (s *simulation) chooseFate(c *simCommand) {
 	if wait := time.Until(n.busyUntil); wait > 0 || n.spacing > 0 {
 		c.delay += max(wait, 0)
 		n.busyUntil = time.Now().Add(max(wait, 0) + n.spacing)
+	}
+	if n.stallsNext && c.Opcode != nvme.OpRead {
+		n.stallsNext, c.delay, c.outlivesController = false, shortestStall+s.upTo(20*time.Second), true
+		if s.off == patience {
+			s.after(10*time.Second, c.conn.cut)
+		}
 	}
 	if !s.stormy {
 		return
@@ -47,6 +56,8 @@ func (s *simulation) chooseFate(c *simCommand) {
 		c.status = nvme.InternalPathError
 	case roll < 21:
 		c.status = nvme.WriteFault
+	case roll < 22:
+		c.status = nvme.WriteFault | nvme.DoNotRetry
 	}
 }
 
@@ -105,6 +116,13 @@ func (n *tenant) throttle() {
 func (n *tenant) stick() {
 	n.note("tenant %d is stuck", n.number)
 	n.busyUntil = time.Now().Add(n.upTo(6 * time.Second))
+}
+
+// stall has the back end hold one command for longer than any timeout, and then run it whatever has become of its
+// controller. Only a connection that lasts protects against that, so it is left out where connections may end.
+func (n *tenant) stall() {
+	n.note("tenant %d has a stalled back end", n.number)
+	n.stallsNext = !n.stormy
 }
 
 // flood queues more commands for a stuck namespace than a connection has slots.

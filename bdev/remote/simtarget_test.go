@@ -16,10 +16,11 @@ type simCommand struct {
 	data []byte
 
 	// What will become of it.
-	delay   time.Duration // before it runs, unless its controller is dead by then
-	status  nvme.Status   // other than success: it fails without running
-	corrupt bool          // its data is damaged on the way
-	mute    bool          // it runs, but its connection dies before the answer
+	delay              time.Duration // before it runs, unless its controller is dead by then
+	status             nvme.Status   // other than success: it fails without running
+	outlivesController bool          // it runs even then
+	corrupt            bool          // its data is damaged on the way
+	mute               bool          // it runs, but its connection dies before the answer
 }
 
 // receive handles one PDU, and reports whether there was one.
@@ -95,7 +96,7 @@ func (c *simConn) schedule(command *simCommand) {
 		c.port.intercept(command)
 	}
 	c.world.after(command.delay, func() {
-		if c.controller.alive() {
+		if c.controller.alive() || command.outlivesController {
 			command.run()
 		}
 	})

@@ -25,8 +25,9 @@ type tenant struct {
 	updating  bool
 	intents   *simIntents
 
-	mustProgress bool          // no fault is its own, so each request must succeed within healthyLatency
-	busyUntil    time.Time     // the target runs none of its commands before this
+	mustProgress bool      // no fault is its own, so each request must succeed within healthyLatency
+	busyUntil    time.Time // the target runs none of its commands before this
+	stallsNext   bool
 	spacing      time.Duration // between its commands, while the target throttles it
 
 	// possible lists the versions that each block may hold. Version 0 is zeroes.
@@ -191,4 +192,7 @@ func (n *tenant) completed(r *simRequest) {
 		r.memory.Bytes[i] = poison
 	}
 	n.finished = append(n.finished, r.hostIO)
+	if !n.stormy && r.Op.Modifies() && r.took > shortestStall { // Give a stalled copy something newer to land on.
+		n.issue(bdev.OpWrite, r.LBA, r.Blocks, 0)
+	}
 }

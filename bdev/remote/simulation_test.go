@@ -37,6 +37,7 @@ const (
 	replayFences protection = "fences on replayed writes"
 	storedFences protection = "fences that outlive the process"
 	flushes      protection = "flushes after durable writes"
+	patience     protection = "keeping a connection whose command is slow"
 )
 
 // simulation is one seed's run: tenants that share connections to one subsystem. In a stormy run, paths and the
@@ -123,7 +124,7 @@ func (s *simulation) upTo(limit time.Duration) time.Duration {
 func (s *simulation) play() {
 	for range simRequests {
 		n := s.tenants[max(s.random.IntN(simTenants+2)-2, 0)] // Mostly the first, so that its requests meet.
-		s.await("a request", DefaultIOTimeout+tick, func() bool { return len(n.requests) < simDepth })
+		s.await("a request", 3*DefaultIOTimeout, func() bool { return len(n.requests) < simDepth })
 		n.request()
 		switch roll := s.random.IntN(100); {
 		case roll < 2:
@@ -142,7 +143,7 @@ func (s *simulation) play() {
 		s.run(s.upTo(30 * time.Millisecond))
 	}
 	for _, n := range s.tenants {
-		s.await("the last requests", DefaultIOTimeout+tick, func() bool { return len(n.requests) == 0 })
+		s.await("the last requests", 3*DefaultIOTimeout, func() bool { return len(n.requests) == 0 })
 	}
 }
 
@@ -225,7 +226,9 @@ func TestSimulationWithAsynchronousDriver(t *testing.T) {
 }
 
 func TestSimulationFailsWithoutEachProtection(t *testing.T) {
-	for off, symptom := range map[protection]string{fenceWait: "block", replayFences: "block", storedFences: "block", flushes: "block"} {
+	for off, symptom := range map[protection]string{
+		fenceWait: "block", replayFences: "block", storedFences: "block", flushes: "block", patience: "block",
+	} {
 		t.Run(string(off), func(t *testing.T) {
 			for seed := range 1000 {
 				// The parting write of every run would be too easy a catch.
