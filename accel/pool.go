@@ -23,9 +23,13 @@ type Pool struct {
 	waiters    list.List[Waiter]
 	limitBytes int
 	ownedBytes int
-	returned   bool // a buffer came back since the waiters last ran
-	stats      PoolStats
-	inUse      map[*byte]bool // of every buffer that the pool owns; only with invariants
+
+	allottedBytes     int
+	allottedUsedBytes int
+
+	returned bool // a buffer came back since the waiters last ran
+	stats    PoolStats
+	inUse    map[*byte]bool // of every buffer that the pool owns; only with invariants
 }
 
 // PoolStats describes the use of a Pool.
@@ -46,9 +50,21 @@ func classOf(size int) int { return bits.Len(uint(max(size, 1)-1) >> minBufferSh
 
 // Get returns size bytes, or nil if the pool is exhausted. They hold whatever their last user left.
 func (p *Pool) Get(size int) []byte {
-	class := classOf(size)
-	if len(p.free[class]) == 0 && !p.grow(class) {
+	if !p.Has(size) {
 		return nil
+	}
+	return p.take(size)
+}
+
+// Has reports whether Get would succeed.
+func (p *Pool) Has(size int) bool {
+	return p.commonUsed()+1<<(minBufferShift+classOf(size)) <= p.commonLimit()
+}
+
+func (p *Pool) take(size int) []byte {
+	class := classOf(size)
+	if len(p.free[class]) == 0 {
+		p.grow(class)
 	}
 	buffer := p.pop(class)
 	if invariants.Enabled {
@@ -106,14 +122,10 @@ func (p *Pool) pop(class int) []byte {
 }
 
 // grow adds a free buffer to class, giving up free buffers of other sizes if it must.
-func (p *Pool) grow(class int) bool {
+func (p *Pool) grow(class int) {
 	size := 1 << (minBufferShift + class)
-	if p.stats.UsedBytes+size > p.limitBytes {
-		return false
-	}
 	p.own(size)
 	p.free[class] = append(p.free[class], make([]byte, size))
-	return true
 }
 
 func (p *Pool) own(size int) {
@@ -130,7 +142,7 @@ func (p *Pool) own(size int) {
 // Reserve counts memory of the caller's own against the limit, until Unreserve. It
 // refuses to take the pool past half full, so that it never makes Get wait for long.
 func (p *Pool) Reserve(size int) bool {
-	if p.stats.UsedBytes+size > p.limitBytes/2 {
+	if p.commonUsed()+size > p.commonLimit()/2 {
 		return false
 	}
 	p.own(size)

@@ -1,8 +1,6 @@
 package tcp
 
 import (
-	"sync"
-
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/tcp/pdu"
@@ -11,21 +9,12 @@ import (
 // bufferBytes is the size of send and receive buffers. Any one PDU fits.
 const bufferBytes = accel.MaxBufferBytes
 
-// block holds one cipher block.
-type block [accel.MaxBlockBytes]byte
-
-// These serve rare cases that must not wait for the poller's pool. A command needs at most one bounce buffer, or
-// one block for each of its PDUs that the accel driver is working on.
-var (
-	bounceBuffers = sync.Pool{New: func() any { return new([maxTransferBytes]byte) }}
-	blocks        = sync.Pool{New: func() any { return new(block) }}
-)
-
 // socketBuffer is a send or receive buffer. Many PDUs share one, and the last of its users frees it.
 type socketBuffer struct {
-	bytes []byte
-	users int
-	input bool
+	bytes    []byte
+	users    int
+	input    bool
+	reserved bool // it is from the connection's reserve
 
 	pinnable bool // it is a zero-copy buffer: the queue's own mapping, not the pool's
 	poisoned bool // the kernel may still read it at any time, so it must not be reused
@@ -50,9 +39,13 @@ func (q *Queue) release(b *socketBuffer) {
 	if b.input {
 		q.in.buffers--
 	}
-	if b.pinnable {
+	switch {
+	case b.pinnable:
 		q.putZeroCopyBuffer(b)
-	} else if b != &q.in.reserve {
+	case b.reserved:
+		q.reserve.allotment.Put(b.bytes)
+		b.bytes = nil
+	default:
 		b.scribble()
 		q.pool.Put(b.bytes)
 		b.bytes = nil
@@ -69,7 +62,7 @@ type pduBuffer struct {
 	role   role
 	slot   *slot
 	buffer *socketBuffer
-	block  *block
+	block  block
 
 	node    list.Node[pduBuffer] // in the output, and then among its slot's pinned PDUs
 	frame   pdu.Frame
@@ -111,10 +104,7 @@ func (q *Queue) freePDU(p *pduBuffer) {
 		q.release(p.buffer)
 		p.buffer = nil
 	}
-	if p.block != nil {
-		blocks.Put(p.block)
-		p.block = nil
-	}
+	q.freeBlock(&p.block)
 	q.freePDUs = append(q.freePDUs, p)
 }
 

@@ -30,6 +30,13 @@ type Command struct {
 	submitted bool // only with the build tag "invariants"
 	slot      *slot
 	node      list.Node[Command] // in the queue's backlog or finished
+
+	// These are set while a Share has the command in flight.
+	share     *Share
+	queue     *Queue
+	admitted  time.Duration
+	slow      bool
+	shareNode list.Node[Command] // in the share's waiting or inFlight
 }
 
 // Outcome is what became of a command.

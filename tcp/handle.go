@@ -65,7 +65,7 @@ func (q *Queue) findTransfer(t pdu.Transfer, direction uint8) (*slot, error) {
 	if s == nil {
 		return nil, unknownCommand(pdu.FieldCID, t.CID)
 	}
-	if s.direction != direction || direction == toController && s.size <= q.inCapsuleBytes {
+	if s.direction != direction || s.inCapsule {
 		return nil, pdu.Errorf(pdu.SequenceError, 0, "command %#04x has no such data to move", t.CID)
 	}
 	return s, checkRange(t, s.targetOffset, s.size)
@@ -100,11 +100,13 @@ func (q *Queue) handleR2T(t pdu.Transfer) error {
 	if len(s.r2ts) == maxR2Ts {
 		return pdu.Errorf(pdu.LimitExceeded, 0, "over %d R2Ts at once for one command", maxR2Ts)
 	}
+	if s.targetOffset += int(t.Length); s.withheld {
+		return nil
+	}
 	if len(s.r2ts) == 0 {
 		q.out.r2tQueue = append(q.out.r2tQueue, s)
 	}
 	s.r2ts = append(s.r2ts, t)
-	s.targetOffset += int(t.Length)
 	q.poller.Defer(&q.job)
 	return nil
 }
@@ -123,7 +125,7 @@ func (q *Queue) handleData(frame pdu.Frame, wire []byte) error {
 		return errEarlySuccess()
 	}
 	switch {
-	case s.abandoned || s.badDigest || s.dataErr != nil: // The data is of no use.
+	case !s.wantsData():
 	case (offset|len(data))&s.blockMask == 0:
 		p := q.takePDU(roleReceive, s, q.in.buffer)
 		sequence := s.slice(p, offset, data)
@@ -144,7 +146,7 @@ func (q *Queue) handleData(frame pdu.Frame, wire []byte) error {
 	return nil
 }
 
-// storeUnaligned stores verified data that starts or ends inside a cipher block. Only those two blocks are copied.
+// storeUnaligned stores data that starts or ends inside a cipher block. Only those two blocks are copied.
 func (q *Queue) storeUnaligned(s *slot, offset int, data []byte) {
 	for len(data) > 0 {
 		within := offset & s.blockMask
@@ -152,18 +154,32 @@ func (q *Queue) storeUnaligned(s *slot, offset int, data []byte) {
 		if within == 0 && n > 0 {
 			q.store(q.takePDU(roleReceive, s, q.in.buffer), offset, data[:n])
 		} else {
-			if s.partialBlock == nil {
-				s.partialBlock, _ = blocks.Get().(*block)
+			if s.partialBlock.bytes == nil {
+				if s.partialBlock = q.takeBlock(); s.partialBlock.bytes == nil {
+					s.badDigest = true // The data is lost, and the caller reads it again.
+					return
+				}
 			}
-			whole := s.partialBlock[:s.blockMask+1]
+			whole := s.partialBlock.bytes[:s.blockMask+1]
 			if n = copy(whole[within:], data); within+n == len(whole) {
-				p := q.takePDU(roleReceive, s, q.in.buffer) // Using the buffer limits the blocks in flight.
-				p.block, s.partialBlock = s.partialBlock, nil
-				q.store(p, offset-within, whole)
+				q.storeBlock(s, offset-within, whole)
 			}
 		}
 		offset, data = offset+n, data[n:]
 	}
+}
+
+// storeBlock stores the slot's partial block, which is now whole.
+func (q *Queue) storeBlock(s *slot, offset int, whole []byte) {
+	p := q.takePDU(roleReceive, s, q.in.buffer) // Using the buffer limits the blocks in flight.
+	if q.pool.HasSpare(0) {
+		p.block, s.partialBlock = s.partialBlock, block{}
+		q.store(p, offset, whole)
+		return
+	}
+	q.store(p, offset, whole)
+	q.quiesce(s) // The next block may need this one's memory.
+	q.freeBlock(&s.partialBlock)
 }
 
 func (q *Queue) store(p *pduBuffer, offset int, data []byte) {

@@ -119,7 +119,7 @@ func randomShape(random *rand.Rand) shape {
 		inCapsuleBytes: pick(random, 0, 16, 4096, 8192, maxTransferBytes),
 		maxH2CBytes:    pick(random, 4096, 12288, maxTransferBytes),
 		blockBytes:     pick(random, 0, 512, 4096),
-		poolBytes:      pick(random, 1, 2, 64) * bufferBytes,
+		poolBytes:      pick(random, 1, 2, 4, 64) * bufferBytes,
 		slow:           random.IntN(2) == 0,
 		wrap:           pick(random, nil, nil, withRecordLayer),
 	}
@@ -141,7 +141,7 @@ func (o *oddTarget) submitJob(lba uint64) *job {
 }
 
 func (o *oddTarget) abandonJob(j *job) {
-	if !j.over() && !j.abandoned {
+	if !j.over() && !j.abandoned && (j.NVMe.Opcode == nvme.OpRead || o.queue.pool.HasSpare(j.Size)) {
 		j.abandoned, j.withdrawn = true, o.queue.Abandon(&j.Command)
 		j.sequence = accel.Sequence{}
 		clear(j.host)
@@ -156,6 +156,8 @@ func (o *oddTarget) check(j *job) {
 		if len(j.results) > 0 || writing && written {
 			o.t.Fatalf("a withdrawn command was run: %+v", j.results)
 		}
+	case !writing && o.poolBytes <= 2*bufferBytes && len(j.results) == 1 && j.results[0].Outcome == BadDigest:
+		return // The pool had no room for one more split block, so the caller would read again.
 	case len(j.results) != 1 || j.results[0].Outcome != Answered || j.results[0].Status != nvme.Success && (writing || !j.abandoned):
 		o.t.Fatalf("results: %+v; the queue's failure: %v", j.results, o.failure)
 	case writing:

@@ -33,6 +33,13 @@ type Queue struct {
 	out      output
 	in       input
 	zeroCopy zeroCopy
+	reserve  reserve
+
+	// These serve the queue's Group, if it has one.
+	slowCommands    int
+	paused          bool
+	unauthenticated bool
+	replace         func(reason error)
 
 	freePDUs    []*pduBuffer
 	freeBuffers []*socketBuffer
@@ -76,6 +83,7 @@ func (q *Queue) start() {
 	if q.err != nil {
 		return
 	}
+	q.openReserve()
 	if err := q.socket.Watch(q.poller, q.ready); err != nil {
 		q.fail(err)
 	}
@@ -116,7 +124,8 @@ func (q *Queue) Submit(c *Command) {
 //
 // If nothing of c was sent, Abandon withdraws it and returns true; Done is not called. Otherwise c runs to its end
 // and Done tells how it went. A read's data is discarded. A write's data is copied to a bounce buffer now, so that
-// the target gets the right bytes.
+// the target gets the right bytes. If the pool has no room, the data is never sent, and the connection has to end:
+// at once, or for a queue in a [Group] when its owner chooses.
 func (q *Queue) Abandon(c *Command) (withdrawn bool) {
 	switch s := c.slot; {
 	case q.backlog.Remove(&c.node):
@@ -132,8 +141,8 @@ func (q *Queue) Abandon(c *Command) (withdrawn bool) {
 		q.poller.Defer(&q.job)
 	default:
 		s.abandoned = true
-		if s.direction == toController && !s.answered {
-			q.bounce(s)
+		if s.direction == toController && !s.answered && !s.withheld && s.needsBounce() && !(q.pool.HasSpare(s.size) && q.bounce(s)) {
+			q.withhold(s)
 		}
 		q.quiesce(s)
 		return false
@@ -176,6 +185,9 @@ func (q *Queue) deliver() {
 		}
 		q.finished.Remove(&c.node)
 		q.outstanding--
+		if c.share != nil {
+			c.share.completed(c)
+		}
 		c.Done(c.result)
 	}
 }
@@ -185,7 +197,7 @@ func (q *Queue) run() {
 	if q.err == nil && !q.out.blocked {
 		q.send()
 	}
-	q.resumeInput() // The driver may have freed a buffer, or a blocked socket may now allow the reserve one.
+	q.resumeInput() // The driver may have freed a buffer.
 	q.deliver()
 }
 
@@ -239,11 +251,13 @@ func (q *Queue) fail(err error) {
 			q.finish(s.command, s.result())
 			s.command = nil
 		}
+		q.freeSlotMemory(s)
 	}
 	for c := q.backlog.Pop(); c != nil; c = q.backlog.Pop() {
 		q.finish(c, Result{Outcome: NotSent, Status: nvme.HostPathError})
 	}
 	q.discardOutput()
 	q.releaseInput()
+	q.closeReserve()
 	q.poller.Defer(&q.job)
 }

@@ -280,20 +280,6 @@ func TestUnsentBytesAreBounded(t *testing.T) {
 	})
 }
 
-func TestEmptyPoolMeansWaiting(t *testing.T) {
-	r := newRig(t, shape{poolBytes: bufferBytes})
-	pool := r.poller.Accel().Pool()
-	read, cid := r.start(nvme.OpRead, make([]byte, 512))
-	taken := pool.Get(bufferBytes)
-	r.give(cid, 0, make([]byte, 512), lastAndSuccess)
-	r.submit(nvme.OpFlush, nil)
-	r.expectSilence()
-	r.wantPending(read)
-	pool.Put(taken)
-	r.wantResult(read, Answered, nvme.Success)
-	r.expect(pdu.TypeCommand)
-}
-
 func TestReadsGoOnWhileUnsentDataHoldsThePool(t *testing.T) {
 	bothDrivers(t, shape{poolBytes: bufferBytes, inCapsuleBytes: 4096}, func(_ *testing.T, r *rig) {
 		read, cid := r.start(nvme.OpRead, make([]byte, maxTransferBytes))

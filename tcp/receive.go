@@ -38,7 +38,7 @@ type input struct {
 	headerBytes int
 
 	buffers int
-	reserve socketBuffer
+	partial partialData
 	waiter  accel.Waiter
 	stalled bool // until a buffer comes back
 }
@@ -46,8 +46,8 @@ type input struct {
 func (q *Queue) receive() {
 	for range readsPerTurn {
 		filled := q.readOnce()
-		if q.err == nil && q.in.buffer != nil && q.in.start == q.in.end {
-			q.releaseInput()
+		if in := &q.in; q.err == nil && in.buffer != nil && (in.start == in.end || in.buffer.reserved || !q.pool.HasSpare(0)) {
+			q.vacateInput()
 		}
 		q.deliver()
 		if !filled || q.err != nil {
@@ -64,7 +64,7 @@ func (q *Queue) readOnce() (filled bool) {
 		q.updateWatch()
 		return false
 	}
-	space := in.buffer.bytes[in.end:min(bufferBytes, max(windowBytes, in.start+in.need+lookaheadBytes))]
+	space := in.buffer.bytes[in.end:min(len(in.buffer.bytes), max(windowBytes, in.start+in.need+lookaheadBytes))]
 	n, err := q.socket.Read(space)
 	if err != nil {
 		if !errors.Is(err, unix.EAGAIN) {
@@ -105,14 +105,8 @@ func (q *Queue) takeInputBuffer() *socketBuffer {
 	if b := q.takeBuffer(true); b != nil {
 		return b
 	}
-	// The target may stop reading until we read, while our unsent PDUs use up the pool. The reserve buffer breaks
-	// that deadlock.
-	if q.out.blocked && in.reserve.users == 0 {
-		if in.reserve.bytes == nil {
-			in.reserve = socketBuffer{bytes: make([]byte, bufferBytes), input: true}
-		}
-		in.reserve.users = 1
-		return &in.reserve
+	if b := q.takeReserved(&q.reserve.receive, reserveReceiveBytes); b != nil {
+		return b
 	}
 	q.pool.Wait(&in.waiter)
 	return nil
@@ -139,6 +133,12 @@ func (q *Queue) parse() {
 	in := &q.in
 	for in.need = 0; q.err == nil && in.start < in.end; {
 		wire := in.buffer.bytes[in.start:in.end]
+		if in.partial.slot != nil {
+			if !q.continuePartial(wire) {
+				return
+			}
+			continue
+		}
 		frame, err := q.rx.Parse(wire)
 		switch {
 		case err == pdu.ErrShort: //nolint:errorlint // It is never wrapped, and this is the hot path.

@@ -15,6 +15,7 @@ import (
 	"github.com/npid-project/npid/accel/xts"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
+	"github.com/npid-project/npid/tcp/internal/psktls"
 	"github.com/npid-project/npid/tcp/pdu"
 )
 
@@ -265,7 +266,7 @@ func newRig(t testing.TB, s shape) *rig {
 
 func (r *rig) wantIdlePool() {
 	r.t.Helper()
-	if used := r.poller.Accel().Pool().Stats().UsedBytes; used != 0 {
+	if used := r.poller.Accel().Pool().Stats().UsedBytes; used != 0 && (used != psktls.StreamBytes || r.socket.closed) {
 		r.t.Errorf("%d bytes of the pool are still in use", used)
 	}
 }

@@ -61,21 +61,32 @@ func (q *Queue) keepsSendBuffer() bool {
 	return b != nil && b.pinnable && b.users > 1 && q.zeroCopy.pipe != nil
 }
 
-// sendSpace returns space for a PDU with dataBytes. If no buffer is free, it joins the pool's wait queue and
-// returns nil.
+// sendSpace returns space for a PDU with dataBytes, or with at most reserveDataBytes if that space is the reserve's.
+// If no buffer is free, it joins the pool's wait queue and returns nil.
 func (q *Queue) sendSpace(dataBytes int) []byte {
 	o := &q.out
+	if o.buffer != nil && o.buffer.reserved {
+		dataBytes = min(dataBytes, reserveDataBytes)
+	}
 	if o.buffer == nil || len(o.buffer.bytes)-o.used < pdu.MaxDataOffset+dataBytes+pdu.DigestBytes {
 		q.releaseOutput()
-		if o.buffer = q.takeZeroCopyBuffer(); o.buffer == nil {
-			o.buffer = q.takeBuffer(false)
-		}
-		if o.buffer == nil {
+		if o.buffer = q.takeSendBuffer(); o.buffer == nil {
 			q.pool.Wait(&o.waiter)
 			return nil
 		}
 	}
 	return o.buffer.bytes[o.used:]
+}
+
+func (q *Queue) takeSendBuffer() *socketBuffer {
+	if b := q.takeZeroCopyBuffer(); b != nil {
+		return b
+	}
+	// The target may leave it unread for long. And the write that it is for may need a bounce buffer as well.
+	if q.pool.HasSpare(bufferBytes) && q.pool.Has(2*bufferBytes) {
+		return q.takeBuffer(false)
+	}
+	return q.takeReserved(&q.reserve.send, reserveSendBytes)
 }
 
 func (q *Queue) releaseOutput() {

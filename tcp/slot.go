@@ -29,8 +29,8 @@ type slotState struct {
 	unsent       int // PDUs that the socket has not wholly taken
 	running      int // sequences that the driver holds
 
-	bounceBuffer *[maxTransferBytes]byte // the rest of a write's data, once it has been copied from the host
-	partialBlock *block                  // the start of a read's cipher block that is split between PDUs
+	bounceBuffer []byte // the rest of a write's data, once it has been copied from the host
+	partialBlock block  // the start of a read's cipher block that is split between PDUs
 
 	dataErr error
 	status  nvme.Status
@@ -41,6 +41,8 @@ type slotState struct {
 	abandoned bool
 	badDigest bool
 	bouncing  bool
+	inCapsule bool
+	withheld  bool // an abandoned write whose remaining data will never be sent
 }
 
 func (q *Queue) takeSlot(c *Command) *slot {
@@ -75,18 +77,16 @@ func (q *Queue) completeIfIdle(s *slot) {
 		return
 	}
 	q.checkUnreferenced(s)
+	if s.status.Code() == nvme.AuthenticationRequired && q.replace != nil {
+		q.awaitAuthentication(s)
+	}
 	if s.command != nil {
 		q.finish(s.command, s.result())
 	}
 	if s.pinned.Len() > 0 {
 		q.releasePinned(s, s.status.Code() == nvme.Success)
 	}
-	if s.bounceBuffer != nil {
-		bounceBuffers.Put(s.bounceBuffer)
-	}
-	if s.partialBlock != nil {
-		blocks.Put(s.partialBlock)
-	}
+	q.freeSlotMemory(s)
 	q.inUse.Remove(&s.node)
 	s.slotState = slotState{}
 	q.freeSlots = append(q.freeSlots, s)
@@ -94,6 +94,20 @@ func (q *Queue) completeIfIdle(s *slot) {
 		q.poller.Defer(&q.job)
 	}
 }
+
+// awaitAuthentication stops a queue whose target wants a new association. The refused command did not run, so it
+// goes back to wait, and ends as not sent.
+func (q *Queue) awaitAuthentication(s *slot) {
+	if c := s.command; c != nil && !s.abandoned {
+		s.command, c.slot = nil, nil
+		q.backlog.Push(&c.node, c)
+	}
+	q.unauthenticated = true
+	q.replace(errAuthenticateAgain)
+}
+
+// wantsData reports whether a read's data is still of any use.
+func (s *slot) wantsData() bool { return !s.abandoned && !s.badDigest && s.dataErr == nil }
 
 // result describes the command as it stands.
 func (s *slot) result() Result {

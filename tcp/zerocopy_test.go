@@ -120,9 +120,13 @@ func TestZeroCopyWritesReachASlowTargetIntact(t *testing.T) {
 			if pool > accel.MaxBufferBytes {
 				r.pinOne()
 			}
+			largest := maxTransferBytes
+			if pool < 64<<20 {
+				largest = reserveDataBytes // This target sends no R2T, so every write must fit in its capsule.
+			}
 			for len(r.writes) < 400 {
 				for burst := random.IntN(12); burst > 0 && r.queue.Outstanding() < 80; burst-- {
-					r.write([]int{4096, 16384, maxTransferBytes}[random.IntN(3)])
+					r.write(min([]int{4096, 16384, maxTransferBytes}[random.IntN(3)], largest))
 				}
 				r.serve(random.IntN(200 << 10))
 				for range random.IntN(len(r.read) + 1) {

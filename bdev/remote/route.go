@@ -9,7 +9,8 @@ import (
 // route is a volume's namespace on one session, whose identity has been checked there.
 type route struct {
 	session   *session
-	serial    uint64 // later routes have higher ones
+	shares    []*tcp.Share // by poller
+	serial    uint64       // later routes have higher ones
 	nsid      uint32
 	maxBlocks uint32 // in one read or write
 	limits    commandLimits
@@ -114,4 +115,4 @@ func (c *channel) choose(routes []*route) *route {
 	return best
 }
 
-func (c *channel) queueOf(r *route) *tcp.Queue { return r.session.queues[c.pollGroup.index] }
+func (c *channel) queueOf(r *route) *tcp.Share { return r.shares[c.pollGroup.index] }

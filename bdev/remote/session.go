@@ -32,7 +32,7 @@ type session struct {
 	writeZeroes bool
 	deallocate  bool
 
-	queues []*tcp.Queue // by poller; set once, before the first route
+	queues []*tcp.Group // by poller; set once, before the first route
 	health health       // the scanner writes it with the fabric's mutex held
 
 	// suspensions counts the reasons to send no I/O: namespace events not yet checked, and failure.
@@ -48,7 +48,7 @@ type session struct {
 
 func openSession(ctx context.Context, p *path) (*session, error) {
 	f := p.fabric
-	c, err := p.connectForIO(ctx, len(f.pollGroups), nvme.NoticeNamespaceChanged|nvme.NoticeANAChanged|healthNotices)
+	c, err := p.connectForIO(ctx, max(len(f.pollGroups), queuesWanted), nvme.NoticeNamespaceChanged|nvme.NoticeANAChanged|healthNotices)
 	if err != nil {
 		return nil, err
 	}
@@ -122,53 +122,6 @@ func (s *session) err() error {
 	return s.controller.Err()
 }
 
-// connectQueues gives every poller a queue. If the target allows a controller
-// too few, the rest go to further controllers, which live and die with the first.
-func (s *session) connectQueues(ctx context.Context) error {
-	type place struct {
-		controller *tcp.Controller
-		qid        uint16
-	}
-	pollGroups := s.path.fabric.pollGroups
-	var places []place
-	for c := s.controller; ; {
-		for qid := range c.Info().Queues {
-			places = append(places, place{c, uint16(qid + 1)})
-		}
-		if len(places) >= len(pollGroups) {
-			break
-		}
-		var err error
-		if c, err = s.connectExtra(ctx, len(pollGroups)-len(places)); err != nil {
-			return err
-		}
-	}
-	queues := make([]*tcp.Queue, len(pollGroups))
-	err := inParallel(len(pollGroups), func(i int) (err error) {
-		queues[i], err = places[i].controller.ConnectQueue(ctx, places[i].qid, pollGroups[i].poller)
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	// This also makes sure that each poller has started its queue before it can see a route.
-	if err = s.onPollers(ctx, func(i int) { queues[i].OnFailure(s.queueFailed) }); err == nil {
-		s.queues = queues
-	}
-	return err
-}
-
-func (s *session) connectExtra(ctx context.Context, queues int) (*tcp.Controller, error) {
-	c, err := s.path.connectForIO(ctx, queues, 0)
-	if err != nil {
-		return nil, err
-	}
-	extras := append([]*tcp.Controller{c}, *s.extras.Load()...)
-	s.extras.Store(&extras) // serve fails the session once more at its end, so none is missed.
-	s.maxBytes = min(s.maxBytes, c.Info().MaxTransferBytes)
-	return c, nil
-}
-
 // onPollers runs do on every poller, and waits for that.
 func (s *session) onPollers(ctx context.Context, do func(index int)) error {
 	pollGroups := s.path.fabric.pollGroups
@@ -235,6 +188,9 @@ func (s *session) newRoute(nsid uint32, blockBytes int) *route {
 	f.routesMade++
 	r := &route{session: s, serial: f.routesMade, nsid: nsid, maxBlocks: uint32(s.maxBytes / blockBytes)}
 	r.inFlight = make([]commandCount, len(f.pollGroups))
+	for _, group := range s.queues {
+		r.shares = append(r.shares, group.NewShare())
+	}
 	r.cache.epoch.Store(inheritedEpoch)
 	return r
 }

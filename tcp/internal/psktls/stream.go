@@ -10,6 +10,8 @@ import (
 const (
 	// bufferBytes lets one system call move several full records.
 	bufferBytes = 4 * (headerBytes + maxCiphertext)
+	// StreamBytes is the memory that a Stream keeps for records.
+	StreamBytes = 2 * bufferBytes
 	// maxMessageBytes bounds a handshake message; a ticket alone can take 64 KiB.
 	maxMessageBytes = 1 << 17
 	// maxIdleRecords bounds the records without data that one call works through.
