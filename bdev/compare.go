@@ -3,6 +3,7 @@ package bdev
 import (
 	"bytes"
 
+	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -11,41 +12,66 @@ const (
 	compareChunkBytes = 4096
 )
 
-// compareBuffers hold what a Compare reads. They are not from the poller's
-// pool: the device may need that pool to finish the read.
+// compareBuffers hold what a channel's Compares read. They come from the poller's pool.
 type compareBuffers struct {
-	free    [][]byte
 	inUse   int
 	waiting Queue
+	waiter  *accel.Waiter // apart, because it may outlive the channel's use
+	chunk   []byte
 }
 
 // acquire reports whether io has a buffer. If not, io is resumed when it has.
 func (b *compareBuffers) acquire(io *IO) bool {
-	switch last := len(b.free) - 1; {
-	case io.buffer.Bytes != nil:
+	if io.buffer.Bytes != nil || b.waiting.Front() == nil && b.take(io) {
 		return true
-	case b.inUse == maxCompares:
-		io.submitted, io.request.Blocks = true, 0
-		b.waiting.Push(&io.request)
+	}
+	io.submitted, io.request.Blocks = true, 0
+	b.waiting.Push(&io.request)
+	b.awaitPool(io.channel.poller.Accel().Pool())
+	return false
+}
+
+// take leaves the device below enough of the pool to finish the read. Only a channel's first Compare may use the
+// pool's last quarter.
+func (b *compareBuffers) take(io *IO) bool {
+	pool, size := io.channel.poller.Accel().Pool(), int(io.Blocks)<<io.channel.disk.blockShift
+	if b.inUse == maxCompares || !pool.Has(2*MaxTransferBytes) || b.inUse > 0 && !pool.HasSpare(size) {
 		return false
-	case last < 0:
-		io.buffer.Bytes = make([]byte, MaxTransferBytes+compareChunkBytes)
-	default:
-		io.buffer.Bytes, b.free = b.free[last], b.free[:last]
 	}
 	b.inUse++
+	io.buffer.Bytes = pool.Get(size)
 	return true
 }
 
-func (b *compareBuffers) release(io *IO) {
-	if r := b.waiting.requests.Pop(); r != nil {
-		r.parent.submitted, r.parent.buffer = false, io.buffer
-		io.channel.poller.Defer(&r.parent.resume)
-	} else {
-		b.inUse--
-		b.free = append(b.free, io.buffer.Bytes)
+// awaitPool is needed only while no Compare of the channel's own is about to give its buffer back.
+func (b *compareBuffers) awaitPool(pool *accel.Pool) {
+	if b.inUse > 0 {
+		return
 	}
+	if b.waiter == nil {
+		b.waiter = &accel.Waiter{Resume: b.resume}
+	}
+	pool.Wait(b.waiter)
+}
+
+func (b *compareBuffers) resume() {
+	for r := b.waiting.Front(); r != nil; r = b.waiting.Front() {
+		io := r.parent
+		if !b.take(io) {
+			b.awaitPool(io.channel.poller.Accel().Pool())
+			return
+		}
+		b.waiting.Remove(r)
+		io.submitted = false
+		io.channel.poller.Defer(&io.resume)
+	}
+}
+
+func (b *compareBuffers) release(io *IO) {
+	io.channel.poller.Accel().Pool().Put(io.buffer.Bytes)
 	io.buffer.Bytes = nil
+	b.inUse--
+	b.resume()
 }
 
 // compare returns the outcome of a Compare whose read ended with status.
@@ -56,7 +82,11 @@ func (io *IO) compare(status nvme.Status) nvme.Status {
 	if status != nvme.Success {
 		return status
 	}
-	stored, chunk := io.buffer.Bytes[:io.bytes], io.buffer.Bytes[MaxTransferBytes:]
+	buffers := &io.channel.compares
+	if buffers.chunk == nil {
+		buffers.chunk = make([]byte, compareChunkBytes)
+	}
+	stored, chunk := io.buffer.Bytes[:io.bytes], buffers.chunk
 	for offset := 0; offset < len(stored); offset += len(chunk) {
 		chunk = chunk[:min(len(chunk), len(stored)-offset)]
 		if err := io.region.Read(chunk, offset); err != nil {

@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
@@ -17,6 +19,9 @@ const (
 	adminDepth = 31
 	// reservedAdminSlots keeps room for one keep-alive and one event request.
 	reservedAdminSlots = 2
+
+	// maxUnsentBytes bounds what the kernel keeps for a target that has stopped reading. It takes a whole batch.
+	maxUnsentBytes = pipelineBytes
 
 	statusPollInterval = 5 * time.Millisecond
 )
@@ -157,6 +162,7 @@ func (c *Controller) connectQueue(ctx context.Context, qid uint16, p *poller.Pol
 	defer cancel(nil)
 	defer context.AfterFunc(c.admin.lifetime, func() { cancel(c.Err()) })()
 	bc, err := open(ctx, &c.options, func(bc *blockingConn) error {
+		setTCPOption(bc.raw, unix.TCP_NOTSENT_LOWAT, maxUnsentBytes)
 		probeWhenSilent(bc.raw, c.options.CommandTimeout)
 		_, _, err := bc.connect(&c.options, c.info.ID, qid, c.info.QueueDepth)
 		return err

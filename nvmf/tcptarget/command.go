@@ -3,15 +3,11 @@ package tcptarget
 import (
 	"slices"
 
-	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/tcp/pdu"
 )
-
-// bufferBytes bounds one connection's data in flight outside capsules.
-const bufferBytes = 4 << 20
 
 // The low bits of an opcode, or of a Fabrics command type, give the direction of its data (NVMe 1.4, 5 and 6).
 const (
@@ -39,7 +35,8 @@ type command struct {
 	stage      stage
 
 	data     []byte // what the SGL describes
-	buffer   []byte // from the connection's pool
+	buffer   []byte // from the poller's pool
+	allotted bool   // buffer is the connection's reserve
 	bounce   []byte // keeps in-capsule data that outlives the receive buffer
 	received int
 
@@ -47,15 +44,6 @@ type command struct {
 	damaged   bool
 	sendsData bool
 	dropped   bool // by a reset: the host gets no response
-}
-
-// newBuffers returns a pool apart from the poller's, which a device may need in order to finish our commands.
-func newBuffers() *accel.Pool {
-	channel, err := accel.NewChannel(accel.Inline(), bufferBytes, nil)
-	if err != nil {
-		panic(err) // The inline driver always opens.
-	}
-	return channel.Pool()
 }
 
 func (c *connection) newCommand() *command {
@@ -126,12 +114,6 @@ func (m *command) checkSGL(sgl nvme.SGLDescriptor, inCapsuleBytes int) nvme.Stat
 		return nvme.InvalidSGLLength
 	}
 	return nvme.Success
-}
-
-func (m *command) takeBuffer() bool {
-	m.buffer = m.connection.buffers.Get(int(m.Command.SGL().Length))
-	m.data = m.buffer
-	return m.buffer != nil
 }
 
 // proceed goes on with a command that has its buffer.
@@ -249,9 +231,7 @@ func (m *command) Complete(*nvmf.Request) {
 
 func (m *command) release() {
 	c := m.connection
-	if m.buffer != nil {
-		c.buffers.Put(m.buffer)
-	}
-	m.stage, m.buffer, m.data, m.Region.Bytes = stageFree, nil, nil, nil
+	m.freeBuffer()
+	m.stage, m.data, m.Region.Bytes = stageFree, nil, nil
 	c.free = append(c.free, m)
 }

@@ -9,7 +9,6 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
-	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/poller"
 	"github.com/npid-project/npid/tcp/pdu"
@@ -62,14 +61,14 @@ type connection struct {
 	commands  []*command // by transfer tag
 	free      []*command
 	starved   []*command // waiting for a buffer
-	buffers   *accel.Pool
+	buffers   buffers
 	executing int
 }
 
 func newConnection(port *Port, p *poller.Poller, fd int, local netip.Addr, peer string) *connection {
 	c := &connection{
 		server: port.server, port: port, poller: p, local: local, peer: peer, done: make(chan struct{}),
-		fd: fd, entries: 2, flowControl: true, buffers: newBuffers(),
+		fd: fd, entries: 2, flowControl: true,
 	}
 	c.receiver = receiver{framing: pdu.Framing{FromHost: true}, window: adminWindowBytes}
 	c.sender.job.Run = c.send
@@ -165,6 +164,7 @@ func (c *connection) commandEnded() {
 	if c.phase != phaseClosed || c.executing > 0 {
 		return
 	}
+	c.closeBuffers()
 	s := c.server
 	s.mu.Lock()
 	delete(s.connections, c)

@@ -38,6 +38,7 @@ func Start(pollers config.Pollers, accelConfig config.Accel, log *zap.Logger) (*
 	d := &DataPath{log: log, accel: accelConfig}
 	d.accel.Driver, d.accel.Workers = config.DriverInline, max(accelConfig.Workers, len(accelConfig.CPUs))
 	leaveRoomBeside(pollers.Number())
+	respectMemoryLimit(pollers, log)
 	for i := range pollers.Number() {
 		settings := poller.Config{Index: i, PoolBytes: int(pollers.PoolSize), Spin: pollers.Spin}
 		if len(pollers.CPUs) > 0 {
