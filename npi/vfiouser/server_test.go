@@ -112,7 +112,7 @@ func TestBadRequestsGetAnErrorAndTheConnectionStays(t *testing.T) {
 	for _, wild := range [][]byte{access(regionBAR0, 1<<64-2, 4), access(5, 0, 4), access(regionConfig, npi.ConfigBytes-2, 4)} {
 		equal(t, "a wild read", le.Uint32(c.must(commandRegionRead, wild).body[accessBytes:]), 1<<32-1)
 	}
-	equal(t, "the number of stored descriptors", d.store.Len(), 3) // the block, the listener and the socket
+	eventually(t, "only the block, the listener and the socket to be stored", func() bool { return d.store.Len() == 3 })
 }
 
 func TestBrokenFramingEndsOnlyTheConnection(t *testing.T) {

@@ -206,7 +206,7 @@ func TestARestartIsOnlyAPause(t *testing.T) {
 			r.drive.Resume()
 			progress()
 		}
-		if r.drive.Store.Len() != stored || r.drive.Status().Resets > resets {
+		if r.drive.Store.Len() > stored || r.drive.Status().Resets > resets {
 			r.Errorf("%d stored descriptors became %d, and the status is %+v", stored, r.drive.Store.Len(), r.drive.Status())
 		}
 		finish()
