@@ -17,6 +17,8 @@ var (
 		(*simulation).breakPort,
 		(*simulation).breakPort,
 		(*simulation).updateAnyTenant,
+		(*simulation).staleStandby,
+		(*simulation).recoveryCopy,
 	}
 	// tenantFaults must delay only their own tenant. They happen in every run.
 	tenantFaults = []func(*tenant){
