@@ -14,6 +14,7 @@ import (
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/tcp"
 )
 
 var (
@@ -38,6 +39,7 @@ const (
 	storedFences protection = "fences that outlive the process"
 	flushes      protection = "flushes after durable writes"
 	patience     protection = "keeping a connection whose command is slow"
+	shares       protection = "each volume's share of a connection"
 )
 
 // simulation is one seed's run: tenants that share connections to one subsystem. In a stormy run, paths and the
@@ -99,6 +101,24 @@ func (s *simulation) setUp() {
 	}
 	for range simTenants {
 		s.addTenant()
+	}
+	s.tenants[0].mustProgress = !s.stormy
+	if s.off == shares {
+		s.poolShares()
+	}
+}
+
+// poolShares puts every tenant's commands in one queue for each connection.
+func (s *simulation) poolShares() {
+	s.settle()
+	pooled := map[*session][]*tcp.Share{}
+	for _, n := range s.tenants {
+		for _, r := range *n.drive.routes.Load() {
+			if pooled[r.session] == nil {
+				pooled[r.session] = r.shares
+			}
+			r.shares = pooled[r.session]
+		}
 	}
 }
 
@@ -227,7 +247,7 @@ func TestSimulationWithAsynchronousDriver(t *testing.T) {
 
 func TestSimulationFailsWithoutEachProtection(t *testing.T) {
 	for off, symptom := range map[protection]string{
-		fenceWait: "block", replayFences: "block", storedFences: "block", flushes: "block", patience: "block",
+		fenceWait: "block", replayFences: "block", storedFences: "block", flushes: "block", patience: "block", shares: "progress",
 	} {
 		t.Run(string(off), func(t *testing.T) {
 			for seed := range 1000 {
