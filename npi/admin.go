@@ -36,6 +36,8 @@ func transportCommandOf(opcode uint8) transportCommand {
 		return (*Function).abort
 	case nvme.AdminDoorbellBufferConfig:
 		return (*Function).configureShadow
+	case nvme.OpFabrics:
+		return (*Function).getProperty
 	}
 	return nil
 }

@@ -42,6 +42,23 @@ func (f *Function) ReadBAR0(offset uint64, data []byte) {
 	readImage(data, offset, image[:], BAR0Bytes)
 }
 
+// getProperty is Property Get, which belongs to Fabrics (NVMe 2.1, 6.5). nvme-cli sends it to a PCIe
+// controller when the kernel will not let it map BAR0, as Debian's will not, and effects-log fails without it.
+func (f *Function) getProperty(r *request) nvme.Status {
+	size, offset := r.Command.CDW10&7, uint64(r.Command.CDW11)
+	switch {
+	case uint8(r.Command.NSID) != nvme.FabricsPropertyGet: // The command's type lies where the NSID would.
+		return nvme.InvalidOpcode
+	case size > 1 || offset%(4<<size) != 0 || offset >= registerBytes:
+		return nvme.InvalidField
+	}
+	var value [8]byte
+	f.ReadBAR0(offset, value[:4<<size])
+	r.Result = binary.LittleEndian.Uint64(value[:])
+	r.finish()
+	return nvme.Success
+}
+
 // readImage reads from a space of size bytes, which starts with image and goes on with zeroes.
 func readImage(data []byte, offset uint64, image []byte, size uint64) {
 	if offset > size || uint64(len(data)) > size-offset {

@@ -103,3 +103,16 @@ func TestINTxMakesAHostWithShadowDoorbellsRing(t *testing.T) {
 		equal(t, "the doorbell in BAR0", r.f.block.doorbells[cqDoorbell(2)].Load(), sq.cq.head)
 	}
 }
+
+func TestPropertyGetReadsRegisters(t *testing.T) {
+	r := newRig(t)
+	get := func(size, offset uint32) nvme.Command {
+		return nvme.Command{Opcode: nvme.OpFabrics, NSID: uint32(nvme.FabricsPropertyGet), CDW10: size, CDW11: offset}
+	}
+	equal(t, "CAP", r.mustAdmin(get(1, nvme.RegCAP)).Result, capabilities)
+	equal(t, "VS", r.mustAdmin(get(0, nvme.RegVS)).Result, uint64(nvme.Version14))
+	for _, bad := range []nvme.Command{get(2, 0), get(1, 4), get(0, nvme.RegDoorbells)} {
+		equal(t, "the status", r.admin.status(bad), nvme.InvalidField)
+	}
+	equal(t, "the status of Property Set", r.admin.status(nvme.Command{Opcode: nvme.OpFabrics}), nvme.InvalidOpcode)
+}
