@@ -137,7 +137,7 @@ func (cq *completionQueue) fetch() (moved int, ok bool) {
 	// Reserve each command's completion entry before fetching it, so that the queue
 	// cannot overflow. A full queue has one empty entry (NVMe 1.4, 4.1.2).
 	room := min(int(cq.size-1-cq.distance(cq.head, cq.tail)), len(cq.slots)) - cq.inFlight()
-	room = min(room, fetchBudget)
+	room = cq.withinBudget(min(room, fetchBudget))
 	if cq.id == 0 {
 		room = min(room, 1) // It may change the queues, and then the next must wait.
 	}

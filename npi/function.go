@@ -45,6 +45,8 @@ type Config struct {
 	Store     handover.Store   // default: handover.None
 	Log       *zap.Logger      // default: none
 
+	// Budget, if set, bounds the commands that this function and others fetch at once.
+	Budget *Budget
 	// NoShadowDoorbells withholds Doorbell Buffer Config from the host.
 	NoShadowDoorbells bool
 	// RetryTime is as in nvmf.ControllerConfig.

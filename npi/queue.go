@@ -112,6 +112,7 @@ func (f *Function) addCQ(id uint16) *completionQueue {
 	cq.task = cq.poller.NewTask(cq.pollAwake, cq.park)
 	cq.timer = cq.poller.NewTimer(cq.pollAsleep)
 	cq.flushJob.Run = cq.flush
+	cq.charge(1, 0)
 	f.cqs[id] = cq
 	f.bellOwners[cqDoorbell(id)].Store(cq)
 	return cq
@@ -157,6 +158,7 @@ func (f *Function) forgetSQ(id uint16) {
 func (f *Function) forgetCQ(id uint16) {
 	if cq := f.cqs[id]; cq != nil {
 		f.interrupts += cq.interrupts.Load()
+		cq.charge(-1, -len(cq.requests))
 	}
 	f.cqs[id] = nil
 	f.bellOwners[cqDoorbell(id)].Store(nil)

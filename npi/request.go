@@ -27,6 +27,7 @@ func (cq *completionQueue) addRequest(index uint32) *request {
 	r := &request{cq: cq, slot: &cq.slots[index]}
 	r.Transport = r
 	cq.requests = append(cq.requests, r)
+	cq.charge(0, 1)
 	return r
 }
 

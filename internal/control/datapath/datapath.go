@@ -14,6 +14,7 @@ import (
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/accel/lookaside"
 	"github.com/npid-project/npid/internal/control/config"
+	"github.com/npid-project/npid/npi"
 	"github.com/npid-project/npid/poller"
 )
 
@@ -26,6 +27,8 @@ const spareProcs = 2
 // DataPath is the running pollers.
 type DataPath struct {
 	Pollers []*poller.Poller
+	// Commands bounds what all devices fetch at once. It is nil if the process has no memory limit.
+	Commands *npi.Budget
 
 	log    *zap.Logger
 	mu     sync.Mutex
@@ -39,6 +42,7 @@ func Start(pollers config.Pollers, accelConfig config.Accel, log *zap.Logger) (*
 	d.accel.Driver, d.accel.Workers = config.DriverInline, max(accelConfig.Workers, len(accelConfig.CPUs))
 	leaveRoomBeside(pollers.Number())
 	respectMemoryLimit(pollers, log)
+	d.Commands = commandBudget(pollers)
 	for i := range pollers.Number() {
 		settings := poller.Config{Index: i, PoolBytes: int(pollers.PoolSize), Spin: pollers.Spin}
 		if len(pollers.CPUs) > 0 {

@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/npid-project/npid/internal/control/config"
+	"github.com/npid-project/npid/npi"
 )
 
 // heapPercent is the Go heap's part of a memory limit. The rest is for the program's text, state blocks, zero-copy
@@ -36,4 +37,15 @@ func respectMemoryLimit(pollers config.Pollers, log *zap.Logger) {
 func heapLimit(limitBytes, poolBytes int64) (heapBytes int64, fits bool) {
 	heapBytes = limitBytes / 100 * heapPercent
 	return max(heapBytes, poolBytes+heapBytes/2), poolBytes <= heapBytes/2
+}
+
+// commandBudget gives fetched commands half of what the pools leave of Go's soft memory limit. Without a limit it
+// returns nil, and every queue is fetched whole.
+func commandBudget(pollers config.Pollers) *npi.Budget {
+	heap := debug.SetMemoryLimit(-1)
+	if heap == math.MaxInt64 {
+		return nil
+	}
+	left := max(heap-int64(pollers.PoolSize)*int64(pollers.Number()), heap/4)
+	return npi.NewBudget(int(left / 2 / npi.CommandBytes))
 }

@@ -56,7 +56,7 @@ func (f *pcieFrontEnd) start(spec *npidv1.DeviceSpec) (started, error) {
 	function, err := npi.NewFunction(npi.Config{
 		Name: f.name, Subsystem: f.subsystem, MaxQueues: int(f.spec.MaxQueues),
 		Pollers: pollers, Home: pollers[int(f.spec.PhysicalId+f.spec.VirtualId)%len(pollers)],
-		Store: parts.Descriptors, Log: parts.Log,
+		Store: parts.Descriptors, Log: parts.Log, Budget: parts.DataPath.Commands,
 		NoShadowDoorbells: f.spec.NoShadowDoorbells, BootVolumeReady: f.bootVolumeReady,
 		RetryTime: retryTime(f.spec, f.model.config.Volumes.IOTimeout),
 	})
