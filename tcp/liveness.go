@@ -91,7 +91,13 @@ type silenceReporter interface {
 // reading, as a target does when its back end is busy. Such a target still answers each window probe.
 func (s *kernelSocket) silence() time.Duration {
 	info, err := unix.GetsockoptTCPInfo(s.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-	if err != nil || info.Retransmits < 2 && info.Probes < 2 {
+	if err != nil {
+		return 0
+	}
+	// Into a window that has shrunk to zero, TCP resends data and counts neither retransmissions nor probes.
+	const answerMilliseconds = 1000
+	unanswered := info.Unacked > 0 && info.Last_data_sent >= answerMilliseconds && info.Last_data_sent < info.Last_ack_recv
+	if !unanswered && info.Retransmits < 2 && info.Probes < 2 {
 		return 0
 	}
 	return time.Duration(info.Last_ack_recv) * time.Millisecond

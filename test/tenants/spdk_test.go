@@ -20,10 +20,7 @@ import (
 	"github.com/npid-project/npid/test/internal/rig"
 )
 
-var (
-	spdkTree = flag.String("spdk", os.Getenv("SPDK_DIR"), "a built SPDK tree")
-	release  = flag.String("release", "", "test this release in place of this tree")
-)
+var spdkTree = flag.String("spdk", os.Getenv("SPDK_DIR"), "a built SPDK tree")
 
 const spdkNQN = "nqn.2026-01.io.npid:tenants"
 
@@ -79,7 +76,18 @@ func TestNeighbourOfAVolumeThatSPDKLimits(t *testing.T) {
 	ids := []string{uuid.NewString(), uuid.NewString()}
 	address, rpc := startSPDK(t, ids)
 	rpc("bdev_set_qos_limit", "Malloc0", "--rw-ios-per-sec", "1000")
-	d := rig.StartDaemon(t, rig.Options{Release: rig.Release(*release)})
+	t.Run("this tree", func(t *testing.T) {
+		// Behind even one queue of the limited volume's reads, a read would take 128 ms.
+		if alone, beside := measureNeighbour(t, "", address, ids); beside > alone+20*time.Millisecond {
+			t.Errorf("the median rose from %v to %v", alone, beside)
+		}
+	})
+	rig.ForEachRelease(t, func(t *testing.T, release rig.Release) { measureNeighbour(t, release, address, ids) }) // to compare
+}
+
+// measureNeighbour returns the second volume's median latency, alone and while the first has 1,020 reads queued.
+func measureNeighbour(t *testing.T, release rig.Release, address string, ids []string) (alone, beside time.Duration) {
+	d := rig.StartDaemon(t, rig.Options{Release: release})
 	var tenants []*tenant
 	for i, id := range ids {
 		volume := rig.Volume(id)
@@ -92,7 +100,7 @@ func TestNeighbourOfAVolumeThatSPDKLimits(t *testing.T) {
 		t.Logf("%s: %d reads, median %v, 99th percentile %v, longest %v", when, len(took), took[len(took)/2], took[len(took)*99/100], took[len(took)-1])
 		return took[len(took)/2]
 	}
-	alone := median("alone")
+	alone = median("alone")
 
 	const queues, depth = 4, 256
 	command, data := limited.command(nvme.OpRead, 4096)
@@ -108,8 +116,5 @@ func TestNeighbourOfAVolumeThatSPDKLimits(t *testing.T) {
 			}
 		}()
 	}
-	// Behind even one queue of the limited volume's reads, a read would take 128 ms.
-	if beside := median("beside the limited volume"); beside > alone+20*time.Millisecond {
-		t.Errorf("the median rose from %v to %v", alone, beside)
-	}
+	return alone, median("beside the limited volume")
 }
