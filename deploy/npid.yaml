@@ -1,6 +1,6 @@
 # npid's settings. Each is shown with its default, or with an example if it has
 # no default. To change one, remove the # before it and before its section.
-# Then run `npid check-config /etc/npid/npid.yaml` and `systemctl restart npid`.
+# Then run `systemctl reload npid`, which checks the file before it restarts the daemon.
 # Hosts keep their disks across a restart, but not across a stop.
 # Every key is described in /usr/share/doc/npid/docs/reference/configuration.md.
 

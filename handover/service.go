@@ -1,6 +1,7 @@
 package handover
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -32,7 +33,7 @@ const (
 // An error comes with a usable store: it names descriptors that were dropped.
 func FromEnvironment() (Store, error) {
 	address := os.Getenv("NOTIFY_SOCKET")
-	limit, _ := strconv.Atoi(os.Getenv("FDSTORE"))
+	limit, _ := strconv.Atoi(cmp.Or(os.Getenv("FDSTORE"), os.Getenv("NPID_FDSTORE"))) // systemd sets the first from version 254 on.
 	if address == "" || limit <= 0 {
 		return None, nil
 	}
@@ -40,7 +41,18 @@ func FromEnvironment() (Store, error) {
 	if err != nil {
 		return None, err
 	}
-	return s, s.inherit(listenFDs())
+	err = s.inherit(listenFDs())
+	var files unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_NOFILE, &files) == nil {
+		s.room = max(roomUnder(files.Cur, s.limit), len(s.occupied))
+	}
+	return s, err
+}
+
+// roomUnder is how many names may be stored. A successor must open them all at once, beside its
+// connections to targets, and the manager needs a free slot for any of them to be replaced.
+func roomUnder(openFiles uint64, slots int) int {
+	return min(int(min(openFiles, 2*MaxDescriptors))*3/4, slots-1)
 }
 
 // listenFDs returns the descriptors that were passed to this process, by name.
@@ -68,7 +80,8 @@ type service struct {
 	inheritance
 	socket  int
 	address *unix.SockaddrUnix
-	limit   int
+	limit   int // of slots
+	room    int // for names
 
 	slotsMu  sync.Mutex
 	slots    map[string]int // by name
@@ -92,6 +105,7 @@ func dial(address string, limit int) (*service, error) {
 		socket:      socket,
 		address:     &unix.SockaddrUnix{Name: address},
 		limit:       min(limit, MaxDescriptors),
+		room:        min(limit, MaxDescriptors),
 		slots:       map[string]int{},
 		occupied:    map[int]bool{},
 	}, nil
@@ -129,8 +143,9 @@ func (s *service) inherit(envelopes map[string]int) error {
 func (s *service) Put(name string, fd int) error {
 	s.slotsMu.Lock()
 	defer s.slotsMu.Unlock()
-	if len(s.occupied) >= s.limit {
-		return fmt.Errorf("store descriptor %s: the store is full, with %d", name, s.limit)
+	if _, replaces := s.slots[name]; len(s.occupied) >= s.limit || !replaces && len(s.slots) >= s.room {
+		return fmt.Errorf("store descriptor %s: the store is full, with %d, and a restart could hand no more over; "+
+			"raise ulimit -n, or LimitNOFILE and FileDescriptorStoreMax", name, len(s.occupied))
 	}
 	s.serial++
 	envelope, err := seal(label{name: name, serial: s.serial}, fd)

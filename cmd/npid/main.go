@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -18,6 +19,8 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop)
 	if err := newRootCommand().ExecuteContext(ctx); err != nil {
+		// A daemon that fails must exit, and be started again, even if nobody reads this.
+		time.AfterFunc(time.Second, func() { os.Exit(1) })
 		fmt.Fprintln(os.Stderr, "npid:", err)
 		os.Exit(1)
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"os"
 
 	"github.com/spf13/cobra"
 
@@ -12,37 +13,46 @@ import (
 
 func newServeCommand() *cobra.Command {
 	var (
-		file       string
-		supervised bool
-		given      = config.Default()
+		file                  string
+		supervised, checkOnly bool
+		given                 = config.Default()
 	)
+	load := func(command *cobra.Command) (*config.Config, error) {
+		c, err := loadConfig(file)
+		if err != nil {
+			return nil, err
+		}
+		override(command, "state-dir", c, "state_dir", &c.StateDir, given.StateDir)
+		override(command, "run-dir", c, "run_dir", &c.RunDir, given.RunDir)
+		override(command, "grpc", c, "grpc.listen", &c.GRPC.Listen, given.GRPC.Listen)
+		override(command, "insecure-plaintext", c, "grpc.insecure_plaintext", &c.GRPC.Insecure, given.GRPC.Insecure)
+		override(command, "metrics", c, "metrics.listen", &c.Metrics.Listen, given.Metrics.Listen)
+		override(command, "pprof", c, "metrics.pprof", &c.Metrics.Pprof, given.Metrics.Pprof)
+		override(command, "pollers", c, "pollers.count", &c.Pollers.Count, given.Pollers.Count)
+		override(command, "accel", c, "accel.driver", &c.Accel.Driver, given.Accel.Driver)
+		override(command, "log-level", c, "log.level", &c.Log.Level, given.Log.Level)
+		return c, nil
+	}
 	command := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the daemon",
 		Long:  "Run the daemon. It needs no configuration file, and a flag wins over one.",
 		Args:  cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) error {
-			c, err := loadConfig(file)
+			isParent := supervised && !supervise.IsChild()
+			if !checkOnly && !isParent {
+				logs := daemon.OpenLogs()
+				defer logs.Flush()
+				return daemon.Run(command.Context(), func() (*config.Config, error) { return load(command) }, logs)
+			}
+			c, err := load(command)
 			if err != nil {
 				return err
 			}
-			override(command, "state-dir", c, "state_dir", &c.StateDir, given.StateDir)
-			override(command, "run-dir", c, "run_dir", &c.RunDir, given.RunDir)
-			override(command, "grpc", c, "grpc.listen", &c.GRPC.Listen, given.GRPC.Listen)
-			override(command, "insecure-plaintext", c, "grpc.insecure_plaintext", &c.GRPC.Insecure, given.GRPC.Insecure)
-			override(command, "metrics", c, "metrics.listen", &c.Metrics.Listen, given.Metrics.Listen)
-			override(command, "pprof", c, "metrics.pprof", &c.Metrics.Pprof, given.Metrics.Pprof)
-			override(command, "pollers", c, "pollers.count", &c.Pollers.Count, given.Pollers.Count)
-			override(command, "accel", c, "accel.driver", &c.Accel.Driver, given.Accel.Driver)
-			override(command, "log-level", c, "log.level", &c.Log.Level, given.Log.Level)
-			if err := c.Check(); err != nil {
-				return err
+			if checkOnly {
+				return preflight(command, c)
 			}
-			log := daemon.NewLogger(c.Log)
-			if supervised && !supervise.IsChild() {
-				return supervise.Run(log)
-			}
-			return daemon.Run(command.Context(), c, log)
+			return runSupervisor(c)
 		},
 	}
 	flags := command.Flags()
@@ -57,7 +67,20 @@ func newServeCommand() *cobra.Command {
 	flags.StringVar(&given.Accel.Driver, "accel", given.Accel.Driver, "run ciphers and digests with `DRIVER`: inline or lookaside")
 	flags.TextVar(&given.Log.Level, "log-level", given.Log.Level, "log from `LEVEL` up: debug, info, warn or error")
 	flags.BoolVar(&supervised, "supervise", false, "run under a parent that keeps hosts attached through crashes, and restarts on SIGHUP")
+	flags.BoolVar(&checkOnly, "preflight", false, "only check that the daemon could start like this, as check-config does")
 	return command
+}
+
+func runSupervisor(c *config.Config) error {
+	if err := c.Check(); err != nil {
+		return err
+	}
+	if err := os.MkdirAll(c.RunDir, c.RunMode()); err != nil {
+		return fmt.Errorf("run folder: %w", err)
+	}
+	logs := daemon.OpenLogs()
+	defer logs.Flush()
+	return supervise.Run(logs.Logger(c.Log), supervise.Options{Folder: c.RunDir, PreflightFlag: "--preflight"})
 }
 
 // override replaces a setting if its flag was given.
@@ -73,23 +96,4 @@ func loadConfig(file string) (*config.Config, error) {
 		return config.Default(), nil
 	}
 	return config.Load(file)
-}
-
-func newCheckConfigCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:   "check-config [FILE]",
-		Short: "Check a configuration file, and the keys and certificates that it names",
-		Args:  cobra.MaximumNArgs(1),
-		RunE: func(command *cobra.Command, arguments []string) error {
-			file := append(arguments, config.DefaultFile)[0]
-			c, err := config.Load(file)
-			if err == nil {
-				err = c.Check()
-			}
-			if err == nil {
-				fmt.Fprintln(command.OutOrStdout(), file, "is valid")
-			}
-			return err
-		},
-	}
 }

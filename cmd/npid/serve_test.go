@@ -14,7 +14,7 @@ func TestSettingsAreCheckedBeforeAnythingStarts(t *testing.T) {
 		t.Fatal(err)
 	}
 	for want, arguments := range map[string][]string{
-		"is valid":                  {"check-config", "../../deploy/npid.yaml"},
+		"is valid":                  {"check-config", "--offline", "../../deploy/npid.yaml"},
 		file + ":2: accel.driver: ": {"check-config", file},
 		"--pollers: 99 is not":      {"serve", "--config", file, "--accel", "inline", "--pollers", "99"},
 	} {

@@ -10,7 +10,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net"
 	"slices"
 	"sync"
@@ -18,6 +17,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/npid-project/npid/bdev/intent"
 	"github.com/npid-project/npid/bdev/remote"
 	"github.com/npid-project/npid/bdev/remote/linkwatch"
 	"github.com/npid-project/npid/handover"
@@ -30,6 +30,9 @@ import (
 	"github.com/npid-project/npid/internal/version"
 )
 
+// commitPatience is how long a stop waits for a change that the disk holds up.
+const commitPatience = 2 * time.Second
+
 // Options is what a daemon takes from its process. The zero value is usable.
 type Options struct {
 	Log *zap.Logger
@@ -37,6 +40,8 @@ type Options struct {
 	Store handover.Store
 	// Uptime is how long the machine has been up.
 	Uptime time.Duration
+
+	logs *Logs // in place of Log
 }
 
 // Daemon is a running daemon.
@@ -44,6 +49,8 @@ type Daemon struct {
 	config      *config.Config
 	log         *zap.Logger
 	descriptors handover.Store
+	options     Options
+	trouble     trouble
 
 	grpcListeners []net.Listener
 	httpListener  net.Listener // nil without metrics
@@ -58,36 +65,44 @@ type Daemon struct {
 }
 
 // Start checks the settings, restores what is stored, and serves. It waits for no target.
+// If hosts wait in the descriptor store and c cannot be used, it runs on the last good configuration.
 func Start(c *config.Config, options Options) (*Daemon, error) {
-	if err := c.Check(); err != nil {
-		return nil, err
-	}
-	d := &Daemon{
-		config: c, log: cmp.Or(options.Log, zap.NewNop()), descriptors: cmp.Or(options.Store, handover.None),
-		stopping: make(chan struct{}),
+	options.Log, options.Store = cmp.Or(options.Log, zap.NewNop()), cmp.Or(options.Store, handover.None)
+	return startOrFallBack(func() (*config.Config, error) { return c, nil }, options)
+}
+
+func newDaemon(c *config.Config, options Options) *Daemon {
+	d := &Daemon{config: c, log: options.Log, descriptors: options.Store, options: options, stopping: make(chan struct{})}
+	if options.logs != nil {
+		d.log = options.logs.Logger(c.Log)
 	}
 	d.close = sync.OnceValue(d.stop)
-	if err := d.start(options.Uptime); err != nil {
+	return d
+}
+
+// launch is start that leaves nothing behind if it fails.
+func (d *Daemon) launch(open func() (openState, error)) (*Daemon, error) {
+	if err := d.start(open); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
 	return d, nil
 }
 
 // start does all that may fail before it adopts any host, so a bad setting costs no host its disk.
-func (d *Daemon) start(uptime time.Duration) error {
+func (d *Daemon) start(open func() (openState, error)) error {
 	c := d.config
-	stored, state, err := store.Open(c.StateDir, store.Keys{
-		File: c.Keys.MasterKeyFile, PreviousFile: c.Keys.PreviousMasterKeyFile, AllowUnreadable: c.Keys.LockUnreadable,
-	})
+	opened, err := open()
 	if err != nil {
 		return err
 	}
+	stored, state := opened.store, opened.state
 	d.undo = append(d.undo, stored.Close)
-	runMode := fs.FileMode(0o750)
-	if c.GRPC.Group != "" {
-		runMode |= 0o001 // for that group to reach the socket
+	// A state that may be the wrong one must not pass for the last good one.
+	keepsLastGood := d.descriptors != handover.None && len(d.trouble.unknown) == 0
+	if keepsLastGood {
+		stored.Mirror(func(image []byte) { d.keep(imageName, image) })
 	}
-	lock, err := dirlock.Acquire(c.RunDir, "npid.lock", runMode)
+	lock, err := dirlock.Acquire(c.RunDir, runLockName, c.RunMode())
 	if err != nil {
 		return fmt.Errorf("run folder: %w", err)
 	}
@@ -112,19 +127,51 @@ func (d *Daemon) start(uptime time.Duration) error {
 	d.atStop(d.dataPath.Stop)
 	d.liveness.turn = func() { d.dataPath.Stats() }
 
-	parts := model.Parts{
-		Config: c, Log: d.log, Store: stored, Descriptors: d.descriptors, DataPath: d.dataPath, Fabric: d.startFabric(), Uptime: uptime,
-	}
-	if d.model, err = model.Open(parts, state); err != nil {
+	if d.model, err = model.Open(d.modelParts(stored), state); err != nil {
 		return err
 	}
-	d.undo = append(d.undo, d.stopModel)
+	d.undo = append(d.undo, func() error {
+		defer time.AfterFunc(commitPatience, stored.Abandon).Stop()
+		return d.stopModel()
+	})
+	if keepsLastGood && d.trouble.config == nil {
+		d.keepSettings()
+	}
+	d.announce(keepsLastGood)
+	for _, problem := range d.trouble.problems() {
+		d.log.Error(problem)
+	}
 	d.metrics = metrics.New(d.model.Measure, d.dataPath.Stats)
+	d.metrics.WatchDaemon(d.measure)
 	serveGRPC()
 	d.serveHTTP()
 	d.log.Info("ready", zap.String("version", version.String()), zap.String("grpc", d.GRPCAddress()), zap.String("metrics", d.MetricsAddress()),
 		zap.String("state_dir", c.StateDir), zap.Int("devices", len(state.Devices)), zap.Int("volumes", len(state.Volumes)))
 	return nil
+}
+
+func (d *Daemon) modelParts(stored *store.Store) model.Parts {
+	parts := model.Parts{
+		Config: d.config, Log: d.log, Store: stored, Descriptors: d.descriptors, DataPath: d.dataPath, Fabric: d.startFabric(),
+		Uptime: d.options.Uptime, Problems: d.trouble.problems(), Reserved: d.trouble.unknown,
+	}
+	if len(d.trouble.unknown) > 0 {
+		parts.Descriptors = &reserving{d.descriptors, d.trouble.unknown}
+	}
+	if d.trouble.state != nil {
+		withoutDisk := *d.config
+		withoutDisk.StateDir = intent.StandIn(d.config.RunDir)
+		parts.Config = &withoutDisk
+	}
+	return parts
+}
+
+func (d *Daemon) measure() metrics.Daemon {
+	m := metrics.Daemon{ConfigFallback: d.trouble.config != nil, StateInMemory: d.trouble.state != nil, UnknownHandovers: len(d.trouble.unknown)}
+	if d.options.logs != nil {
+		m.DroppedLogLines = d.options.logs.queue.Dropped()
+	}
+	return m
 }
 
 func (d *Daemon) atStop(stop func()) {

@@ -33,11 +33,7 @@ func (d *Daemon) listenGRPC() (serve func(), err error) {
 	}
 	security := transportSecurity{TransportCredentials: insecure.NewCredentials()}
 	if settings.TLS != nil {
-		tls, err := settings.TLS.Load()
-		if err != nil {
-			return nil, err
-		}
-		security.TransportCredentials = credentials.NewTLS(tls)
+		security.TransportCredentials = credentials.NewTLS(settings.TLS.Loaded)
 	}
 	for _, address := range d.config.GRPCAddresses() {
 		listener, err := d.listen(address, group)

@@ -37,7 +37,7 @@ func TestMain(m *testing.M) {
 	}
 	c, err := config.Load(path)
 	if err == nil {
-		err = daemon.Run(context.Background(), c, daemon.NewLogger(c.Log))
+		err = daemon.Run(context.Background(), func() (*config.Config, error) { return c, nil }, daemon.OpenLogs())
 	}
 	fmt.Fprintln(os.Stderr, err)
 	os.Exit(1)

@@ -3,13 +3,11 @@ package daemon
 import (
 	"context"
 	"fmt"
-	"os"
 	"runtime"
 	"time"
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/handover"
@@ -21,27 +19,29 @@ import (
 const heapFloorBytes = 8 << 20
 
 // Run makes this process the daemon until ctx ends, and reports to the service manager if it has one.
-func Run(ctx context.Context, c *config.Config, log *zap.Logger) error {
+func Run(ctx context.Context, load func() (*config.Config, error), logs *Logs) error {
 	if err := forbidCoreDumps(); err != nil {
 		return fmt.Errorf("turn core dumps off: %w", err)
 	}
 	defer runtime.KeepAlive(make([]byte, heapFloorBytes)) // It is never touched, so never resident.
 	descriptors, err := handover.FromEnvironment()
 	if err != nil {
-		log.Warn("some of what the last process left is lost", zap.Error(err))
+		logs.Logger(config.Default().Log).Warn("some of what the last process left is lost", zap.Error(err))
 	}
 	var uptime unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime) // Zero errs on the safe side.
-	d, err := Start(c, Options{Log: log, Store: descriptors, Uptime: time.Duration(uptime.Nano())})
+	d, err := startOrFallBack(load, Options{logs: logs, Store: descriptors, Uptime: time.Duration(uptime.Nano())})
 	if err != nil {
 		return err
 	}
 	d.notify(systemd.SdNotifyReady)
 	if limit, _ := systemd.SdWatchdogEnabled(false); limit > 0 {
 		d.feedWatchdog(ctx, limit/4)
+		// After a reload's signal, the watchdog still runs while commands drain.
+		d.notify(fmt.Sprint("WATCHDOG_USEC=", (limit + commitPatience + d.config.DrainTimeout).Microseconds()))
 	}
 	<-ctx.Done()
-	log.Info("stopping", zap.Bool("hosts_left_with_keeper", descriptors != handover.None))
+	d.log.Info("stopping", zap.Bool("hosts_left_with_keeper", descriptors != handover.None))
 	return d.Close()
 }
 
@@ -69,15 +69,4 @@ func (d *Daemon) feedWatchdog(ctx context.Context, period time.Duration) {
 		case <-time.After(period):
 		}
 	}
-}
-
-// NewLogger returns a logger to standard error.
-func NewLogger(settings config.Log) *zap.Logger {
-	format := zap.NewProductionEncoderConfig()
-	format.EncodeTime, format.EncodeDuration = zapcore.ISO8601TimeEncoder, zapcore.StringDurationEncoder
-	encoder := zapcore.NewConsoleEncoder(format)
-	if settings.Format == "json" {
-		encoder = zapcore.NewJSONEncoder(format)
-	}
-	return zap.New(zapcore.NewCore(encoder, zapcore.Lock(os.Stderr), settings.Level))
 }

@@ -62,7 +62,7 @@ func TestHostStaysAttachedThroughRestarts(t *testing.T) {
 		must(t, err)
 		_, err = r.Control.DeleteDevice(t.Context(), &npidv1.DeleteDeviceRequest{Device: device.Name})
 		must(t, err)
-		if left := r.Options.Store.(*handover.Memory).Len(); left != 0 {
+		if left := r.Options.Store.(*handover.Memory).Len(); left != 2 { // the last good configuration and state
 			t.Errorf("%d descriptors are left", left)
 		}
 	})

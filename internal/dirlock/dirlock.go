@@ -34,6 +34,16 @@ func Acquire(dir, name string, mode fs.FileMode) (io.Closer, error) {
 	return lock{file}, nil
 }
 
+// IsHeld reports whether a daemon holds that lock. It makes nothing.
+func IsHeld(dir, name string) bool {
+	file, err := os.Open(dir + "/" + name)
+	if err != nil {
+		return false
+	}
+	defer lock{file}.Close()
+	return errors.Is(unix.Flock(int(file.Fd()), unix.LOCK_SH|unix.LOCK_NB), unix.EWOULDBLOCK)
+}
+
 type lock struct{ file *os.File }
 
 // Close unlocks first, because a child between fork and exec shares the open file.

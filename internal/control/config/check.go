@@ -6,7 +6,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"os"
 	"os/user"
 	"path/filepath"
 	"regexp"
@@ -41,8 +40,11 @@ func (c *Config) SetBy(key, flag string) {
 }
 
 // Check reads the keys and certificates that the settings name, and lists every fault.
-func (c *Config) Check() error {
-	k := &checker{origins: c.origins}
+func (c *Config) Check() error { return c.check(namedFiles{}) }
+
+func (c *Config) check(files namedFiles) error {
+	c.files = files
+	k := &checker{origins: c.origins, files: files}
 	k.folder("state_dir", &c.StateDir)
 	k.folder("run_dir", &c.RunDir)
 	k.require("run_dir", len(c.RunDir+longestSocket) <= MaxSocketPathBytes,
@@ -67,7 +69,15 @@ func (c *Config) Check() error {
 	return errors.Join(k.faults...)
 }
 
+// Fault says where key was set, in front of err. It returns nil for nil.
+func (c *Config) Fault(key string, err error) error {
+	k := checker{origins: c.origins}
+	k.note(key, err)
+	return errors.Join(k.faults...)
+}
+
 type checker struct {
+	files   namedFiles
 	origins map[string]string
 	faults  []error
 }
@@ -125,7 +135,7 @@ func (k *checker) grpc(g *GRPC) {
 	_, err := g.GroupID()
 	k.note("grpc.group", err)
 	if g.TLS != nil {
-		_, err := g.TLS.Load()
+		g.TLS.Loaded, err = g.TLS.load(k.files)
 		k.note("grpc.tls", err)
 	}
 }
@@ -142,16 +152,18 @@ func (g *GRPC) GroupID() (int, error) {
 	return strconv.Atoi(group.Gid)
 }
 
-// Load reads the files into a server's settings.
-func (m *MutualTLS) Load() (*tls.Config, error) {
+// load reads the files into a server's settings.
+func (m *MutualTLS) load(files namedFiles) (*tls.Config, error) {
 	if m.CertFile == "" || m.KeyFile == "" || m.ClientCAFile == "" {
 		return nil, errors.New("needs all of cert_file, key_file and client_ca_file")
 	}
-	certificate, err := tls.LoadX509KeyPair(m.CertFile, m.KeyFile)
-	if err != nil {
+	certificatePEM, certificateErr := files.read(m.CertFile)
+	keyPEM, keyErr := files.read(m.KeyFile)
+	authorities, authoritiesErr := files.read(m.ClientCAFile)
+	if err := cmp.Or(certificateErr, keyErr, authoritiesErr); err != nil {
 		return nil, err
 	}
-	authorities, err := os.ReadFile(m.ClientCAFile)
+	certificate, err := tls.X509KeyPair(certificatePEM, keyPEM)
 	if err != nil {
 		return nil, err
 	}

@@ -5,6 +5,7 @@
 package config
 
 import (
+	"crypto/tls"
 	"net/netip"
 	"time"
 
@@ -33,6 +34,9 @@ type Config struct {
 	DrainTimeout time.Duration `yaml:"drain_timeout"`
 
 	origins map[string]string // where each key was set, for errors
+	path    string
+	text    []byte
+	files   namedFiles // as Check read them
 }
 
 // Log is how the daemon logs.
@@ -58,6 +62,9 @@ type MutualTLS struct {
 	CertFile     string `yaml:"cert_file,path"`
 	KeyFile      string `yaml:"key_file,path"`
 	ClientCAFile string `yaml:"client_ca_file,path"`
+
+	// Loaded is filled in by Check.
+	Loaded *tls.Config
 }
 
 // Metrics is the HTTP endpoint for metrics, health and readiness.

@@ -30,7 +30,7 @@ func Load(path string) (*Config, error) {
 
 func parse(path string, text []byte) (*Config, error) {
 	c := Default()
-	c.origins = map[string]string{}
+	c.origins, c.path, c.text = map[string]string{}, path, text
 	var document, extra yaml.Node
 	stream := yaml.NewDecoder(bytes.NewReader(text))
 	if err := stream.Decode(&document); errors.Is(err, io.EOF) {

@@ -238,9 +238,9 @@ func (k *checker) connection(key string, c *Connection) {
 
 func (k *checker) auth(key string, a *Auth) {
 	a.Loaded = &auth.CHAP{Hashes: a.Hashes, Groups: a.Groups}
-	a.Loaded.HostSecret = readKey(k, key+".host_secret_file", a.HostSecretFile, auth.ReadSecret)
+	a.Loaded.HostSecret = readKey(k, key+".host_secret_file", a.HostSecretFile, auth.ParseSecret)
 	if a.ControllerSecretFile != "" {
-		a.Loaded.ControllerSecret = readKey(k, key+".controller_secret_file", a.ControllerSecretFile, auth.ReadSecret)
+		a.Loaded.ControllerSecret = readKey(k, key+".controller_secret_file", a.ControllerSecretFile, auth.ParseSecret)
 	}
 	if a.Loaded.HostSecret != nil {
 		k.note(key, a.Loaded.Validate())
@@ -249,20 +249,27 @@ func (k *checker) auth(key string, a *Auth) {
 
 func (k *checker) tls(key string, t *TLS) {
 	t.Loaded = &auth.TLS{IdentityVersion: t.IdentityVersion, Labels: t.Labels, Identity: t.Identity}
-	if t.Loaded.Key = readKey(k, key+".key_file", t.KeyFile, auth.ReadTLSKey); t.Loaded.Key != nil {
+	if t.Loaded.Key = readKey(k, key+".key_file", t.KeyFile, auth.ParseTLSKey); t.Loaded.Key != nil {
 		k.note(key, t.Loaded.Validate())
 	}
 }
 
-func readKey[T any](k *checker, key, path string, read func(string) (*T, error)) *T {
+func readKey[T any](k *checker, key, path string, parse func(string) (*T, error)) *T {
 	switch {
 	case path == "":
 		k.note(key, errors.New("is missing"))
-	case strings.Contains(path, "DHHC-1:") || strings.Contains(path, "NVMeTLSkey-1:"):
+	case strings.Contains(path, ":") && (strings.Contains(strings.ToUpper(path), "DHHC-") || strings.Contains(strings.ToUpper(path), "NVMETLSKEY-")):
 		k.note(key, errKeyAsPath)
 	default:
-		value, err := read(path)
-		k.note(key, err)
+		text, err := k.files.read(path)
+		if err != nil {
+			k.note(key, err)
+			return nil
+		}
+		value, err := parse(string(text))
+		if err != nil {
+			k.note(key, fmt.Errorf("%s: %w", path, err))
+		}
 		return value
 	}
 	return nil

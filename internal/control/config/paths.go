@@ -76,6 +76,14 @@ func socketAddress(runDir string) string {
 	return fmt.Sprint(unixPrefix, filepath.Join(runDir, socketName))
 }
 
+// RunMode is the mode that the run folder is made with.
+func (c *Config) RunMode() os.FileMode {
+	if c.GRPC.Group != "" {
+		return 0o751 // for that group to reach the socket
+	}
+	return 0o750
+}
+
 // GRPCAddresses is where the services listen.
 func (c *Config) GRPCAddresses() []string {
 	if len(c.GRPC.Listen) == 0 {

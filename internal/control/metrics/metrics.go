@@ -43,6 +43,7 @@ type Volume struct {
 // Registry is all of a daemon's metrics.
 type Registry struct {
 	prometheus.Gatherer
+	registerer  prometheus.Registerer
 	calls       *prometheus.CounterVec
 	callSeconds *prometheus.HistogramVec
 }
@@ -51,7 +52,7 @@ type Registry struct {
 func New(devices func() []Device, pollers func() []datapath.PollerStats) *Registry {
 	registry := prometheus.NewRegistry()
 	r := &Registry{
-		Gatherer: registry,
+		Gatherer: registry, registerer: registry,
 		calls: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "npid_grpc_requests_total", Help: "gRPC calls that have ended.",
 		}, []string{"service", "method", "code"}),

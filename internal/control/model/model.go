@@ -41,6 +41,10 @@ type Parts struct {
 	DataPath    *datapath.DataPath
 	Fabric      *remote.Fabric
 	Uptime      time.Duration // of the machine; no more than the truth
+
+	// These two are optional.
+	Problems []string // of the daemon itself, for Status
+	Reserved []string // devices of another state, whose folders must stay
 }
 
 // Model is the daemon's devices and volumes.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"os"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -77,7 +78,7 @@ func (m *Model) dropLeftovers() {
 	}
 	entries, _ := os.ReadDir(m.config.RunDir)
 	for _, entry := range entries {
-		if _, absent := m.findDevice(entry.Name()); absent != nil {
+		if _, absent := m.findDevice(entry.Name()); absent != nil && !slices.Contains(m.parts.Reserved, entry.Name()) {
 			m.removeFolder(entry.Name())
 		}
 	}

@@ -29,6 +29,8 @@ type Keys struct {
 	PreviousFile string
 	// AllowUnreadable opens the store even if no key fits some volume. Unseal then fails for it.
 	AllowUnreadable bool
+	// Held, if set, is the master key itself, from an [Image]. No file is read then.
+	Held []byte
 }
 
 // Secrets are a volume's keys, in their text forms.
@@ -59,7 +61,10 @@ func (s *Store) Unseal(id string, sealed []byte) (Secrets, error) {
 	return s.master.unseal(id, sealed)
 }
 
-type masterKey struct{ aead cipher.AEAD }
+type masterKey struct {
+	aead cipher.AEAD
+	raw  []byte
+}
 
 func (k *masterKey) seal(id string, secrets Secrets) []byte {
 	plain, err := json.Marshal(secrets)
@@ -84,6 +89,33 @@ func (k *masterKey) unseal(id string, sealed []byte) (secrets Secrets, err error
 
 // resolve finds the master key, and moves volumes to it from earlier ones.
 func (k Keys) resolve(dir string, volumes []Volume) (master *masterKey, resealed []Change, err error) {
+	master, moving, err := k.unseal(dir, volumes)
+	if err != nil {
+		return nil, nil, err
+	}
+	if master == nil {
+		if master, err = makeMasterKey(filepath.Join(dir, MasterKeyName)); err != nil {
+			return nil, nil, fmt.Errorf("make master key: %w", err)
+		}
+	}
+	for v, secrets := range moving {
+		v.Sealed = master.seal(v.Spec.GetId(), secrets)
+		resealed = append(resealed, PutVolume(*v))
+	}
+	return master, resealed, nil
+}
+
+// unseal reads the master key, if there is one yet, and opens the volumes that are under earlier ones.
+func (k Keys) unseal(dir string, volumes []Volume) (master *masterKey, moving map[*Volume]Secrets, err error) {
+	if k.Held != nil {
+		if master, err = newMasterKey(k.Held); err != nil {
+			return nil, nil, err
+		}
+		if _, unreadable := unsealEarlier(volumes, master, nil); unreadable > 0 && !k.AllowUnreadable {
+			return nil, nil, ErrMasterKey
+		}
+		return master, nil, nil
+	}
 	ownPath := filepath.Join(dir, MasterKeyName)
 	own, err := readMasterKey(ownPath)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -110,16 +142,7 @@ func (k Keys) resolve(dir string, volumes []Volume) (master *masterKey, resealed
 		return nil, nil, fmt.Errorf("%w than %s (%d volumes); put that key back or name it in keys.previous_master_key_file, "+
 			"or if it is lost set keys.lock_unreadable", ErrMasterKey, masterPath, unreadable)
 	}
-	if master == nil {
-		if master, err = makeMasterKey(ownPath); err != nil {
-			return nil, nil, fmt.Errorf("make master key: %w", err)
-		}
-	}
-	for v, secrets := range moving {
-		v.Sealed = master.seal(v.Spec.GetId(), secrets)
-		resealed = append(resealed, PutVolume(*v))
-	}
-	return master, resealed, nil
+	return master, moving, nil
 }
 
 // unsealEarlier opens the volumes that master cannot, and counts those that no key can.
@@ -159,12 +182,16 @@ func readMasterKey(path string) (*masterKey, error) {
 	if key == nil {
 		return nil, fmt.Errorf("master key %s: want 32 bytes, raw or in hexadecimal or base64; make one with `openssl rand -hex 32`", path)
 	}
+	return newMasterKey(key)
+}
+
+func newMasterKey(key []byte) (*masterKey, error) {
 	block, err := aes.NewCipher(key)
 	if err != nil {
 		return nil, err
 	}
 	aead, err := cipher.NewGCMWithRandomNonce(block)
-	return &masterKey{aead}, err
+	return &masterKey{aead, bytes.Clone(key)}, err
 }
 
 func parseMasterKey(content []byte) []byte {

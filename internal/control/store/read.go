@@ -133,6 +133,7 @@ func load(tx *bbolt.Tx) (*State, error) {
 		sum   digest
 		err   error
 	)
+	state.serial = meta.Sequence()
 	hostID := meta.Get([]byte(hostKey))
 	sum.toggle(metaBucket, []byte(hostKey), hostID)
 	if state.HostID, err = uuid.ParseBytes(hostID); err != nil {

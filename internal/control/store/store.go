@@ -13,9 +13,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"strconv"
 	"strings"
 	"sync"
@@ -33,6 +33,9 @@ const FormatVersion = 1
 
 // FileName is the state file's name in the state folder.
 const FileName = "state.db"
+
+// LockName is the file there that a daemon locks.
+const LockName = "state.lock"
 
 const (
 	metaBucket    = "meta"
@@ -61,8 +64,13 @@ type Store struct {
 	master *masterKey
 
 	committing sync.Mutex // held while a group is written
-	mu         sync.Mutex
-	gathering  *group
+	keep       func(image []byte)
+	refusal    error // why there can be no more commits
+	abandoned  chan struct{}
+	abandon    sync.Once
+
+	mu        sync.Mutex
+	gathering *group
 }
 
 // State is all that a store held when it was opened.
@@ -71,16 +79,20 @@ type State struct {
 	HostID  uuid.UUID
 	Devices []Device
 	Volumes []Volume
+
+	serial uint64 // counts commits
 }
 
 // Open locks dir, making it and its files at the first start, and reads the state.
-func Open(dir string, keys Keys) (*Store, *State, error) {
-	lock, err := dirlock.Acquire(dir, "state.lock", 0o700)
+func Open(dir string, keys Keys) (*Store, *State, error) { return open(dir, keys, nil) }
+
+func open(dir string, keys Keys, last *Image) (*Store, *State, error) {
+	lock, err := dirlock.Acquire(dir, LockName, 0o700)
 	if err != nil {
 		return nil, nil, fmt.Errorf("state folder: %w", explainFull(err))
 	}
-	s := &Store{lock: lock}
-	state, err := s.open(dir, keys)
+	s := &Store{lock: lock, abandoned: make(chan struct{})}
+	state, err := s.open(dir, keys, last)
 	if err != nil {
 		s.Close()
 		return nil, nil, explainFull(err)
@@ -88,16 +100,23 @@ func Open(dir string, keys Keys) (*Store, *State, error) {
 	return s, state, nil
 }
 
-func (s *Store) open(dir string, keys Keys) (*State, error) {
+func (s *Store) open(dir string, keys Keys, last *Image) (*State, error) {
 	path := filepath.Join(dir, FileName)
-	if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
-		if err := create(path); err != nil {
+	if isMissing(path) {
+		fill := func(tx *bbolt.Tx) error { return initialize(tx, uuid.New()) }
+		if last != nil {
+			fill = last.fill
+		}
+		if err := create(path, fill); err != nil {
 			return nil, fmt.Errorf("create %s: %w", path, err)
 		}
 	}
 	state, err := read(path)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	if last != nil && (state.HostID != last.HostID || state.serial < last.Serial) {
+		return nil, fmt.Errorf("%s: %w, but another or an older one", path, ErrOtherState)
 	}
 	var resealed []Change
 	if s.master, resealed, err = keys.resolve(dir, state.Volumes); err != nil {
@@ -113,23 +132,23 @@ func (s *Store) open(dir string, keys Keys) (*State, error) {
 }
 
 // create makes the file under another name first, so that a crash leaves it whole or absent.
-func create(path string) error {
+func create(path string, fill func(*bbolt.Tx) error) error {
 	return publish(path, func(draft string) error {
 		db, err := bbolt.Open(draft, 0o600, &bbolt.Options{Timeout: lockWait})
 		if err != nil {
 			return err
 		}
-		return errors.Join(db.Update(initialize), db.Close())
+		return errors.Join(db.Update(fill), db.Close())
 	})
 }
 
-func initialize(tx *bbolt.Tx) error {
+func initialize(tx *bbolt.Tx, id uuid.UUID) error {
 	for _, name := range []string{metaBucket, devicesBucket, volumesBucket} {
 		if _, err := tx.CreateBucket([]byte(name)); err != nil {
 			return err
 		}
 	}
-	hostID := []byte(uuid.NewString())
+	hostID := []byte(id.String())
 	var sum digest
 	sum.toggle(metaBucket, []byte(hostKey), hostID)
 	meta := tx.Bucket([]byte(metaBucket))
@@ -158,13 +177,23 @@ func publish(path string, write func(draft string) error) error {
 	return dir.Sync()
 }
 
+// Abandon makes commits fail at once, even one that the disk holds up. That one
+// may still be written, as if the process had died, so only Close may follow.
+func (s *Store) Abandon() { s.abandon.Do(func() { close(s.abandoned) }) }
+
+var errAbandoned = errors.New("the daemon is stopping, and the change may not have been stored")
+
 // Close releases the folder.
-func (s *Store) Close() error {
-	var err error
-	if s.db != nil {
+func (s *Store) Close() (err error) {
+	s.committing.Lock()
+	defer s.committing.Unlock()
+	if s.db != nil && s.refusal == nil { // Otherwise bbolt may be stuck in a transaction.
 		err = s.db.Close()
 	}
-	return errors.Join(err, s.lock.Close())
+	if s.lock != nil {
+		err = errors.Join(err, s.lock.Close())
+	}
+	return err
 }
 
 // group is the changes that share one transaction.
@@ -192,11 +221,43 @@ func (s *Store) Commit(changes ...Change) error {
 		s.gathering = nil
 		s.mu.Unlock()
 		g.written = true
-		if err := s.db.Update(g.apply); err != nil {
-			g.err = fmt.Errorf("write %s: %w", s.db.Path(), explainFull(err))
-		}
+		g.err = s.write(g)
 	}
 	return g.err
+}
+
+// write leaves the disk to another goroutine, so that it can be abandoned.
+func (s *Store) write(g *group) error {
+	if s.refusal != nil {
+		return s.refusal
+	}
+	done := make(chan error, 1)
+	go func() { done <- s.update(g) }()
+	select {
+	case err := <-done:
+		if errors.Is(err, ErrDamaged) {
+			s.refusal = err
+		}
+		return err
+	case <-s.abandoned:
+		s.refusal = errAbandoned
+		return s.refusal
+	}
+}
+
+func (s *Store) update(g *group) (err error) {
+	// The file is mapped, so a read error, or damage since it was opened, is a fault or a panic.
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if p := recover(); p != nil {
+			err = damaged(p)
+		}
+	}()
+	if err := s.db.Update(g.apply); err != nil {
+		return fmt.Errorf("write %s: %w", s.db.Path(), explainFull(err))
+	}
+	s.mirror()
+	return nil
 }
 
 func (g *group) apply(tx *bbolt.Tx) error {
@@ -216,7 +277,7 @@ func (g *group) apply(tx *bbolt.Tx) error {
 			return err
 		}
 	}
-	return meta.Put([]byte(digestKey), sum[:])
+	return errors.Join(meta.SetSequence(meta.Sequence()+1), meta.Put([]byte(digestKey), sum[:]))
 }
 
 func explainFull(err error) error {

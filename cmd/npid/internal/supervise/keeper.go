@@ -20,23 +20,27 @@ type keeper struct {
 	socket int
 	folder string // only we may enter it, so only our children can write to the socket
 	stored []storedFD
+	room   int // for so many
 	ready  bool
 	// silence adds up the parent's own waits since the watchdog was fed, so
 	// that a container that was frozen whole does not look hung when it thaws.
 	silence time.Duration
 }
 
+// ownDescriptors is more than the parent needs for itself, and to start a child and a preflight.
+const ownDescriptors = 32
+
 type storedFD struct {
 	name string
 	fd   int
 }
 
-func newKeeper() (*keeper, error) {
-	folder, err := os.MkdirTemp("", "npid-")
+func newKeeper(parent string, descriptorLimit uint64) (*keeper, error) {
+	folder, err := os.MkdirTemp(parent, ".")
 	if err != nil {
 		return nil, fmt.Errorf("make a folder for the notification socket: %w", err)
 	}
-	k := &keeper{folder: folder}
+	k := &keeper{folder: folder, room: int(min(handover.MaxDescriptors, descriptorLimit-min(descriptorLimit, ownDescriptors)))}
 	if k.socket, err = unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0); err == nil {
 		err = unix.Bind(k.socket, &unix.SockaddrUnix{Name: k.address()})
 	}
@@ -84,7 +88,7 @@ func (k *keeper) handle(message string, fds []int) {
 		k.remove(func(s storedFD) bool { return s.name == name })
 	}
 	for _, fd := range fds {
-		if fields["FDSTORE"] == "1" && len(k.stored) < handover.MaxDescriptors {
+		if fields["FDSTORE"] == "1" && len(k.stored) < k.room {
 			k.stored = append(k.stored, storedFD{name: name, fd: fd})
 		} else {
 			_ = unix.Close(fd)
@@ -104,6 +108,8 @@ func (k *keeper) remove(matches func(storedFD) bool) {
 
 // inheritance returns the environment and the descriptors of the next child.
 func (k *keeper) inheritance() (environment []string, files []uintptr) {
+	// In any other order, Go moves descriptors out of each other's way first, which can take twice as many.
+	slices.SortFunc(k.stored, func(a, b storedFD) int { return a.fd - b.fd })
 	files = []uintptr{0, 1, 2}
 	names := make([]string, len(k.stored))
 	for i, s := range k.stored {
@@ -112,7 +118,7 @@ func (k *keeper) inheritance() (environment []string, files []uintptr) {
 	}
 	ours := map[string]string{
 		"NOTIFY_SOCKET":             k.address(),
-		"FDSTORE":                   strconv.Itoa(handover.MaxDescriptors),
+		"FDSTORE":                   strconv.Itoa(k.room),
 		"WATCHDOG_USEC":             strconv.FormatInt((watchdogTicks * tick).Microseconds(), 10),
 		"LISTEN_FDS":                strconv.Itoa(len(names)),
 		"LISTEN_FDNAMES":            strings.Join(names, ":"),

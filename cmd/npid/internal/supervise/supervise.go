@@ -2,7 +2,7 @@
 // child's descriptors as systemd's store would, and hands them to the next child.
 //
 // SIGHUP restarts the child from the same path, which upgrades it if the file
-// has been replaced. A child that dies, or stops feeding the watchdog, is
+// has been replaced, once a preflight has passed. A child that dies, or stops feeding the watchdog, is
 // restarted. SIGTERM and SIGINT end the child and the parent, which releases everything.
 package supervise
 
@@ -27,8 +27,8 @@ const (
 	stopTimeout = 20 * time.Second
 	firstDelay  = 100 * time.Millisecond
 	maxDelay    = 2 * time.Second
-	// watchdogTicks leaves a successor time to answer within Linux's 30-second I/O timeout.
-	watchdogTicks = 10
+	// watchdogTicks and a write fence of 20 s leave a successor 5 s of Linux's 30-second I/O timeout.
+	watchdogTicks = 5
 	// startTicks is the limit until a child is ready, as in systemd.
 	startTicks = 90
 )
@@ -41,19 +41,28 @@ var errSignal = errors.New("the daemon was ended by a signal")
 // IsChild reports whether Run started this process.
 func IsChild() bool { return os.Getenv(handover.SupervisorVariable) == strconv.Itoa(os.Getppid()) }
 
+// Options is how to supervise.
+type Options struct {
+	// Folder is where to make the folder of the notification socket.
+	Folder string
+	// PreflightFlag, added to the arguments, has the program only check that it could start.
+	PreflightFlag string
+}
+
 // Run supervises this program, with the same arguments, until it is told to
 // stop. It fails if the first child never becomes ready. Later children are
 // retried for ever, so that a bad upgrade can be rolled back while hosts wait.
-func Run(log *zap.Logger) error {
+func Run(log *zap.Logger, options Options) error {
 	path, err := os.Executable()
 	if err != nil {
 		return fmt.Errorf("find this program: %w", err)
 	}
-	if err := passOnDescriptorLimit(); err != nil {
+	descriptors, err := passOnDescriptorLimit()
+	if err != nil {
 		return fmt.Errorf("raise the limit on descriptors: %w", err)
 	}
-	s := &supervisor{path: path, log: log}
-	if s.keeper, err = newKeeper(); err != nil {
+	s := &supervisor{path: path, log: log, options: options}
+	if s.keeper, err = newKeeper(options.Folder, descriptors); err != nil {
 		return err
 	}
 	defer s.keeper.close()
@@ -69,12 +78,12 @@ func Run(log *zap.Logger) error {
 
 // passOnDescriptorLimit stops Go from giving children the low limit that this process started with.
 // A child that inherits more descriptors than that cannot even open its shared libraries.
-func passOnDescriptorLimit() error {
+func passOnDescriptorLimit() (uint64, error) {
 	var limit unix.Rlimit
 	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
-		return err
+		return 0, err
 	}
-	return unix.Setrlimit(unix.RLIMIT_NOFILE, &limit) // Go has raised it already.
+	return limit.Cur, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit) // Go has raised it already.
 }
 
 type supervisor struct {
@@ -82,6 +91,8 @@ type supervisor struct {
 	log     *zap.Logger
 	keeper  *keeper
 	signals *signalPipe
+	options Options
+	verdict chan error // of the latest preflight
 
 	stopping  bool
 	everReady bool
@@ -161,10 +172,14 @@ func (s *supervisor) await(timeout time.Duration) (endChild bool) {
 	s.keeper.silence += min(time.Since(start), timeout)
 	s.receive()
 	for _, received := range s.signals.read() {
+		if received == syscall.SIGHUP && s.keeper.ready {
+			s.startPreflight()
+			continue
+		}
 		endChild = endChild || received != syscall.SIGCHLD
 		s.stopping = s.stopping || received == syscall.SIGTERM || received == syscall.SIGINT
 	}
-	return endChild
+	return s.preflightPassed() || endChild
 }
 
 func (s *supervisor) receive() {

@@ -37,13 +37,14 @@ const softLimit = 64
 func TestMain(m *testing.M) {
 	var err error
 	switch {
+	case slices.Contains(os.Args, "--preflight"):
 	case supervise.IsChild():
 		err = child()
 	case os.Getenv(brokenVariable) != "":
 		if tick, err := time.ParseDuration(os.Getenv(tickVariable)); err == nil {
 			*supervise.Tick = tick
 		}
-		err = supervise.Run(zap.NewNop())
+		err = supervise.Run(zap.NewNop(), supervise.Options{Folder: os.TempDir(), PreflightFlag: "--preflight"})
 	default:
 		m.Run()
 		return
@@ -196,12 +197,12 @@ func TestDescriptorsSurviveRestartsCrashesAndABadUpgrade(t *testing.T) {
 }
 
 func TestHungChildIsReplaced(t *testing.T) {
-	const tick = 200 * time.Millisecond
+	const tick = 400 * time.Millisecond
 	t.Setenv(tickVariable, tick.String())
 	t.Setenv("WATCHDOG_PID", "1") // as under a manager that watches the parent
 	p := startParent(t, filepath.Join(t.TempDir(), "broken"))
 	pid := p.expectChild(t, 1)
-	time.Sleep(15 * tick)
+	time.Sleep(8 * tick)
 	must(t, syscall.Kill(pid, syscall.SIGSTOP)) // It fails if the healthy child was ended.
 	p.expectChild(t, 2)
 	must(t, p.Process.Signal(syscall.SIGTERM))
