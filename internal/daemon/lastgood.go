@@ -37,6 +37,9 @@ func takeLastGood(descriptors handover.Store) (*lastGood, error) {
 	image, hasImage := handover.TakeBytes(descriptors, imageName)
 	defer clear(image)
 	if !hasSettings || !hasImage || len(descriptors.Names("")) == 0 {
+		// Neither may be paired with the other that this process will leave.
+		descriptors.Remove(settingsName)
+		descriptors.Remove(imageName)
 		return nil, nil
 	}
 	var (
@@ -114,10 +117,20 @@ func keysOf(c *config.Config) store.Keys {
 }
 
 func (l *lastGood) resume(dir string, keys store.Keys) (openState, error) {
-	return patiently(func() (opened openState, err error) {
+	opened, err := patiently(func() (opened openState, err error) {
 		opened.store, opened.state, err = l.image.Resume(dir, keys)
 		return opened, err
 	}, func(late openState) { late.store.Close() })
+	if err == nil {
+		// The state may have moved to a new master key, and the start may yet fail.
+		opened.store.Mirror(func(text []byte) {
+			if image, err := store.ParseImage(text); err == nil {
+				l.image = image
+			}
+		})
+		opened.store.Mirror(nil)
+	}
+	return opened, err
 }
 
 // patiently gives up on work that a disk holds up. If it succeeds later, its result goes to discard.

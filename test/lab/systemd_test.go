@@ -4,6 +4,7 @@ package lab
 
 import (
 	"os/exec"
+	"strconv"
 	"testing"
 )
 
@@ -44,6 +45,8 @@ func TestPackageUnderSystemd(t *testing.T) {
 	g.run(t, awaitIO)
 	for _, replace := range []string{
 		"systemctl restart npid",
+		"systemctl reload npid",
+		"systemctl kill --signal=STOP npid", // for the watchdog
 		"systemctl kill --signal=KILL npid",
 		"dpkg -i npid_*.deb",
 	} {
@@ -52,6 +55,36 @@ func TestPackageUnderSystemd(t *testing.T) {
 		g.until(t, `[ "$(systemctl show -P SubState npid)" = running ] && [ $(systemctl show -P MainPID npid) != %s ]`, old)
 		g.run(t, awaitIO)
 	}
+
+	// A secret that only root can read refuses a reload and an upgrade, and a restart falls back.
+	running := g.run(t, "systemctl show -P MainPID npid")
+	g.run(t, `cp /etc/npid/npid.yaml /tmp/good.yaml
+		(umask 077; echo DHHC-1:00:aGhoaGhoaGhoaGhoaGhoaGhoaGhoaGhoaGhoaGhoaGicgrbe: >/etc/npid/secret)
+		echo 'fabric: {defaults: {auth: {host_secret_file: secret}}}' >/etc/npid/npid.yaml
+		(npid check-config 2>&1 || true) | grep 'permission denied'
+		if systemctl reload npid; then exit 1; fi
+		/var/lib/dpkg/info/npid.postinst configure 2>&1 | grep 'not restarted'
+		[ $(systemctl show -P MainPID npid) = %s ]
+		systemctl restart npid
+		(npictl status || true) | grep 'last good'
+		cp /tmp/good.yaml /etc/npid/npid.yaml`, running)
+	g.run(t, awaitIO)
+
+	// A program that cannot start is retried every 2 s, and the descriptors wait for one that can.
+	failures := g.run(t, `mv /usr/bin/npid /usr/bin/npid.good
+		printf '#!/bin/sh
+echo >>/run/npid/failures; exit 1
+' >/usr/bin/npid; chmod +x /usr/bin/npid
+		systemctl restart npid || true
+		sleep 5; mv /usr/bin/npid.good /usr/bin/npid; wc -l </run/npid/failures`)
+	if count, _ := strconv.Atoi(failures); count < 1 || count > 5 {
+		t.Errorf("%s starts failed in about 7 s", failures)
+	}
+	g.until(t, "systemctl --quiet is-active npid")
+	g.run(t, awaitIO)
+	g.run(t, "systemctl show -P Before npid | grep libvirtd.service | grep virtqemud.service | grep libvirt-guests.service")
+	t.Log(g.run(t, "systemctl --version | sed -n 1p"), "with", failures, "failed starts")
+
 	g.run(t, "kill $(cat /tmp/verify.pid)")
 	t.Log(verified())
 	g.until(t, "[ $(systemctl show -P NFileDescriptorStore npid) = %s ]", stored)

@@ -41,7 +41,7 @@ func ParseImage(text []byte) (*Image, error) {
 }
 
 // Mirror calls keep with an image now, and after each commit, before that
-// returns. The text is nil if no image could be made.
+// returns. The text is nil if no image could be made. A nil keep ends the calls.
 func (s *Store) Mirror(keep func(text []byte)) {
 	s.committing.Lock()
 	defer s.committing.Unlock()

@@ -29,6 +29,10 @@ type Options struct {
 	Config     string  // the text of its configuration file
 	Metrics    string  // default: off
 	Release    Release // what runs at first; default: this tree
+
+	FoldersInFile bool     // and not in flags, so that Mistakes can change them
+	Stderr        *os.File // default: what Log reads
+	Shell         string   // commands to run before it, such as ulimit
 }
 
 // Daemon is a running "npid serve".
@@ -68,20 +72,23 @@ func StartDaemon(t testing.TB, options Options) *Daemon {
 
 func (d *Daemon) start(t testing.TB) {
 	t.Helper()
-	config := filepath.Join(d.folder, "npid.yaml")
-	must(t, os.WriteFile(config, []byte(d.options.Config), 0o600))
+	d.configure(t, "")
 	log, err := os.OpenFile(filepath.Join(d.folder, "log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	must(t, err)
 	defer log.Close()
 
-	d.process = exec.Command(d.program, "serve", "--config", config,
-		"--state-dir", filepath.Join(d.folder, "state"), "--run-dir", filepath.Join(d.folder, "run"),
-		"--metrics="+d.options.Metrics, "--pollers", strconv.Itoa(max(d.options.Pollers, 1)),
+	d.process = exec.Command(d.program, "serve", "--config", d.Path("npid.yaml"), "--metrics="+d.options.Metrics,
 		"--accel", cmp.Or(os.Getenv("NPID_TEST_ACCEL"), "inline"))
+	if !d.options.FoldersInFile {
+		d.process.Args = append(d.process.Args, "--state-dir", d.Path("state"), "--run-dir", d.Path("run"), "--pollers", strconv.Itoa(max(d.options.Pollers, 1)))
+	}
+	if d.options.Shell != "" {
+		d.process = exec.Command("sh", append([]string{"-ec", d.options.Shell + `; exec "$@"`, "sh"}, d.process.Args...)...)
+	}
 	if d.options.Supervised {
 		d.process.Args = append(d.process.Args, "--supervise")
 	}
-	d.process.Stdout, d.process.Stderr = log, log
+	d.process.Stdout, d.process.Stderr = log, cmp.Or(d.options.Stderr, log)
 	must(t, d.process.Start())
 }
 
@@ -142,11 +149,16 @@ func (d *Daemon) Child() int {
 		stat, _ := os.ReadFile(path)
 		var pid, parent int
 		var state string
-		if _, err := fmt.Sscanf(string(stat), "%d (npid) %s %d", &pid, &state, &parent); err == nil && parent == d.PID() && state != "Z" {
+		if _, err := fmt.Sscanf(string(stat), "%d (npid) %s %d", &pid, &state, &parent); err == nil && parent == d.PID() && state != "Z" && !isPreflight(path) {
 			return pid
 		}
 	}
 	return 0
+}
+
+func isPreflight(statPath string) bool {
+	arguments, _ := os.ReadFile(filepath.Join(filepath.Dir(statPath), "cmdline"))
+	return len(arguments) == 0 || strings.Contains(string(arguments), "--preflight") // A process that is ending has none.
 }
 
 // Restart has a supervised daemon hand over to a successor, and waits for that to serve.
@@ -213,6 +225,6 @@ func (d *Daemon) replace(t testing.TB, end func(child int) error) {
 	must(t, end(old))
 	Eventually(t, "a successor", func() bool {
 		child := d.Child()
-		return child != 0 && child != old
+		return child != 0 && child != old && syscall.Kill(old, 0) != nil
 	})
 }
