@@ -50,9 +50,9 @@ func FromEnvironment() (Store, error) {
 }
 
 // roomUnder is how many names may be stored. A successor must open them all at once, beside its
-// connections to targets, and the manager needs a free slot for any of them to be replaced.
+// own for each device and target, and the manager needs a free slot for any of them to be replaced.
 func roomUnder(openFiles uint64, slots int) int {
-	return min(int(min(openFiles, 2*MaxDescriptors))*3/4, slots-1)
+	return min(int(min(openFiles, 2*MaxDescriptors))/2, slots-1)
 }
 
 // listenFDs returns the descriptors that were passed to this process, by name.

@@ -50,7 +50,7 @@ func TestKeyThatIsNotStoredLastsUntilAStop(t *testing.T) {
 	export := tcpDevice(r.parameters(0))
 	export.GetNvmfTcp().Trsvcid = taken.Trsvcid
 	want(t, r.tryCreate(export), codes.Internal, "in use")
-	if left := r.keeper().Len(); left != 0 {
+	if left := r.keeper().Len(); left != 2 { // the last good configuration and state
 		t.Errorf("%d descriptors are left", left)
 	}
 }

@@ -147,10 +147,13 @@ func TestLeftoversAreDropped(t *testing.T) {
 	r.Start()
 	device := r.Create(function(0), nil)
 	r.Stop()
-	// As if the daemon had died between starting the device and storing it.
-	must(t, os.Remove(filepath.Join(r.Config.StateDir, store.FileName)))
+	// As if the daemon had died between forgetting the device and closing it.
+	stored, _, err := store.Open(r.Config.StateDir, store.Keys{})
+	must(t, err)
+	must(t, stored.Commit(store.DeleteDevice(device.Name)))
+	must(t, stored.Close())
 	r.Restart()
-	if left := r.Options.Store.(*handover.Memory).Len(); left != 0 || exists(filepath.Dir(device.Path)) {
+	if left := r.Options.Store.(*handover.Memory).Len(); left != 2 || exists(filepath.Dir(device.Path)) {
 		t.Errorf("%d descriptors, or the folder, are left", left)
 	}
 }

@@ -57,18 +57,15 @@ func (q *Queue) OnLoss(report func(lines uint64)) { q.report.Store(&report) }
 
 func (q *Queue) drain(output io.Writer) {
 	var reported uint64
+	var err error // of the latest write
 	for e := range q.entries {
 		if e.reached != nil {
 			close(e.reached)
-			continue
-		}
-		_, err := output.Write(e.line)
-		q.bytes.Add(-int64(len(e.line)))
-		if err != nil {
+		} else if _, err = output.Write(e.line); err != nil {
 			q.dropped.Add(1)
-			continue
 		}
-		if dropped, report := q.Dropped(), q.report.Load(); dropped > reported && report != nil && len(q.entries) == 0 {
+		q.bytes.Add(-int64(len(e.line)))
+		if dropped, report := q.Dropped(), q.report.Load(); err == nil && dropped > reported && report != nil && len(q.entries) == 0 {
 			(*report)(dropped - reported)
 			reported = dropped
 		}

@@ -13,6 +13,7 @@ func TestStalledOutputCostsLinesAndNoTime(t *testing.T) {
 	for name, padding := range map[string]string{"many lines": "", "long lines": strings.Repeat(" ", 4096)} {
 		t.Run(name, func(t *testing.T) {
 			reader, writer := io.Pipe()
+			defer time.AfterFunc(time.Minute, func() { reader.Close() }).Stop()
 			q := New(writer)
 			q.OnLoss(func(lines uint64) { fmt.Fprintln(q, "lost", lines) })
 			const total = 2 * maxLines

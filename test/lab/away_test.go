@@ -4,6 +4,7 @@ package lab
 
 import (
 	"os/exec"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -14,14 +15,15 @@ import (
 
 // TestGuestKeepsItsDiskWhileTheDaemonIsAway runs fio through each mistake, a watchdog kill and a long absence.
 func TestGuestKeepsItsDiskWhileTheDaemonIsAway(t *testing.T) {
-	target := rig.StartTarget(t, 1)
+	target := rig.StartTargetOf(t, 16<<20)
 	daemon := rig.StartDaemon(t, rig.Options{Supervised: true, FoldersInFile: true, Config: "fabric: {defaults: {fence_time: 50ms}}"})
 	device := daemon.CreateDevice(t, rig.Function(0))
 	daemon.Attach(t, device, rig.Volume(target.VolumeIDs[0], target.Address))
 
-	line := rig.Output(t, exec.Command(rig.Program(t, "npictl"), "--address", "unix:"+daemon.Socket, "device", "show", device.GetName(), "--format", "qemu"))
+	line := rig.Output(t, exec.Command(rig.Program(t, "npictl"), "--address", "unix:"+daemon.Socket, "device", "show", device.GetName(), "--format", "qemu", "--memory", "1G"))
 	words := rig.Output(t, exec.Command("sh", "-c", `printf '%s\n' `+line)) // as if pasted into a shell
-	host := startHost(t, strings.Split(strings.TrimSpace(words), "\n")...)
+	arguments := strings.Split(words, "\n")
+	host := startHost(t, arguments[slices.Index(arguments, "-device"):]...) // The lab's QEMU has that memory already.
 	disk := host.disk(t, target.VolumeIDs[0])
 	stop := host.startLoad(t, disk)
 

@@ -134,6 +134,9 @@ func TestOnlyWhatCanBeHandedOverIsAccepted(t *testing.T) {
 	t.Logf("%d hosts on %d devices", before, hosts)
 	for _, replace := range []func(testing.TB){s.daemon.Restart, s.daemon.Crash} {
 		replace(t)
+		if problems := s.daemon.Problems(t); strings.Contains(problems, "failed") {
+			t.Fatal(problems)
+		}
 		awaitProgress(t)
 		if after := attached(); after != before || after < 50 {
 			t.Errorf("%d hosts are left of %d", after, before)

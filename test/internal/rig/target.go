@@ -25,6 +25,17 @@ func StartTargetWith(t testing.TB, blockBytes ...int) *Target {
 	for i := range namespaces {
 		namespaces[i] = target.Namespace{Bytes: 8 << 20, BlockBytes: blockBytes[i]}
 	}
+	return startTarget(t, namespaces)
+}
+
+// StartTargetOf is StartTarget with one volume of that size.
+func StartTargetOf(t testing.TB, bytes uint64) *Target {
+	t.Helper()
+	return startTarget(t, []target.Namespace{{Bytes: bytes}})
+}
+
+func startTarget(t testing.TB, namespaces []target.Namespace) *Target {
+	t.Helper()
 	running, err := target.Start(target.Config{Namespaces: namespaces})
 	must(t, err)
 	t.Cleanup(func() { must(t, running.Close()) })
