@@ -58,3 +58,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "I/O on poller {{ $labels.poller }} keeps waiting for buffers. Raise pollers.pool_size."
+      - alert: NpidConfigFallback
+        expr: npid_config_fallback == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "npid runs on its last good configuration, and may not start after a reboot. Run npictl status to see why."
+      - alert: NpidUnknownHandovers
+        expr: npid_unknown_handovers > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Hosts wait for devices that the state does not know. Mend state_dir, and reload npid."
+      - alert: NpidLogLinesDropped
+        expr: increase(npid_log_dropped_lines_total[5m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "npid drops log lines, because its standard error is not read fast enough."

@@ -104,3 +104,33 @@ tests:
         exp_alerts:
           - exp_labels: {severity: "warning", poller: "0"}
             exp_annotations: {summary: "I/O on poller 0 keeps waiting for buffers. Raise pollers.pool_size."}
+  - interval: 1m
+    input_series:
+      - {series: npid_config_fallback, values: 0x9 1x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidConfigFallback, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidConfigFallback
+        exp_alerts:
+          - exp_labels: {severity: "critical"}
+            exp_annotations: {summary: "npid runs on its last good configuration, and may not start after a reboot. Run npictl status to see why."}
+  - interval: 1m
+    input_series:
+      - {series: npid_unknown_handovers, values: 0x9 1x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidUnknownHandovers, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidUnknownHandovers
+        exp_alerts:
+          - exp_labels: {severity: "critical"}
+            exp_annotations: {summary: "Hosts wait for devices that the state does not know. Mend state_dir, and reload npid."}
+  - interval: 1m
+    input_series:
+      - {series: npid_log_dropped_lines_total, values: 0x9 5+5x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidLogLinesDropped, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidLogLinesDropped
+        exp_alerts:
+          - exp_labels: {severity: "warning"}
+            exp_annotations: {summary: "npid drops log lines, because its standard error is not read fast enough."}
