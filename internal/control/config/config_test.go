@@ -31,7 +31,7 @@ func load(t *testing.T, text string) (*Config, error) {
 	c, err := Load("npid.yaml")
 	if err == nil {
 		err = c.Check()
-		c.origins = nil
+		c.origins, c.path, c.text, c.files = nil, "", nil, nil
 	}
 	return c, err
 }
