@@ -123,6 +123,16 @@ func TestCopyThatFirstAnswersWhileTheTruePathIsAway(t *testing.T) {
 	}
 }
 
+func TestFirstListedTargetIsTheVolumesOwnEvenIfItIsSlower(t *testing.T) {
+	simulate(t, func(_ *testing.T, w *world) {
+		original, copied := w.newPort(), w.newCopy()
+		copied.identify = withSerial("COPY")
+		original.identify = func(*nvme.IdentifyController) { original.silent = true }
+		w.after(time.Second, func() { original.silent = false })
+		w.attach(directSpec(original, copied)).wantRefused(copied, Degraded)
+	})
+}
+
 func TestOlderPathWinsWhenACopyShowsItselfLate(t *testing.T) {
 	simulate(t, func(_ *testing.T, w *world) {
 		original, copied := w.newPort(), w.newCopy()

@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/google/uuid"
@@ -44,8 +45,9 @@ type reconnector struct {
 	settings Settings
 	log      *zap.Logger
 	stop     context.CancelFunc
-	retry    signal // cuts the back-off short
-	err      error  // the last failure; the fabric's mutex guards it
+	retry    signal      // cuts the back-off short
+	err      error       // the last failure; the fabric's mutex guards it
+	dialed   atomic.Bool // this attempt has reached the target, which may yet be slow
 
 	// The loop's goroutine owns these.
 	connectedAt time.Time // zero if this attempt has not got that far
@@ -89,6 +91,7 @@ func (rc *reconnector) run(ctx context.Context, user connUser) {
 	var backOff time.Duration
 	for {
 		rc.connectedAt = time.Time{}
+		rc.dialed.Store(false)
 		rc.retry.clear()
 		err := user.serve(ctx)
 		if ctx.Err() != nil {
@@ -189,6 +192,7 @@ func (rc *reconnector) connect(ctx context.Context, queues int, notices uint32) 
 			}
 			conn, err := dial(ctx, network, address)
 			if err == nil {
+				rc.dialed.Store(true)
 				local, _ = conn.LocalAddr().(*net.TCPAddr)
 				remote, _ = conn.RemoteAddr().(*net.TCPAddr)
 			}

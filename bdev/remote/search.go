@@ -15,8 +15,8 @@ import (
 const (
 	// subsystemPatience is how long a search that has found its id waits for a subsystem that might have it too.
 	subsystemPatience = 2 * time.Second
-	// pathPatience is how long it waits for a path that is listed earlier. The path that it settles on is the
-	// volume's own, if the paths turn out to be unrelated.
+	// pathPatience is how long it waits for a path that is listed earlier to take a connection. One that does gets
+	// subsystemPatience. The path that it settles on is the volume's own, if the paths turn out to be unrelated.
 	pathPatience = 100 * time.Millisecond
 )
 
@@ -104,14 +104,17 @@ func (s *search) collect(ctx context.Context) error {
 			if deadline, ok := ctx.Deadline(); ok {
 				patience = min(patience, time.Until(deadline)/2)
 			}
-			enough = time.After(time.Until(s.lastAnswer.Add(patience)))
+			left := time.Until(s.lastAnswer.Add(patience))
+			if left <= 0 {
+				return nil
+			}
+			enough = time.After(left)
 		}
 		select {
 		case result := <-s.results:
 			s.record(result)
 		case <-discovered:
 		case <-enough:
-			return nil
 		case <-ctx.Done():
 			return fmt.Errorf("%w: no answer about volume %s: %w", ErrUnreachable, uuid.UUID(s.spec.ID), ctx.Err())
 		}
@@ -174,7 +177,7 @@ func (s *search) tryListed(ctx context.Context) {
 	}
 }
 
-func (s *search) patience() time.Duration {
+func (s *search) patience() (patience time.Duration) {
 	unheard := func(d *discoveryClient) bool {
 		return slices.ContainsFunc(d.services, func(service *service) bool { return service.answered == 0 })
 	}
@@ -184,13 +187,16 @@ func (s *search) patience() time.Duration {
 	}
 	for _, p := range s.order {
 		if slices.Contains(s.pending, p) {
-			return pathPatience
+			if p.dialed.Load() {
+				return subsystemPatience
+			}
+			patience = pathPatience
 		}
 		if slices.ContainsFunc(s.found, func(found lookupResult) bool { return found.path == p }) {
 			break
 		}
 	}
-	return 0
+	return patience
 }
 
 func (s *search) logsAreFresh() bool {
