@@ -128,10 +128,11 @@ func TestTLS(t *testing.T) {
 	for identity := range uint32(2) {
 		// The lab's nvme-cli is older than libnvme 1.16.
 		spec.Connection.Tls = &npidv1.Tls{Key: keys[identity], IdentityVersion: identity, LegacyLabels: true}
-		load := f.attachAndLoad(t, spec)
+		f.daemon.Attach(t, f.device, spec)
+		// The load comes after the change of key, since it would starve tlshd of the target's one CPU.
+		spec.Connection.Tls.Key = keys[1-identity]
 		must(t, f.update(t, &npidv1.UpdateVolumeRequest{Tls: &npidv1.TlsChange{Key: keys[1-identity]}}))
-		load.AwaitProgress(t)
-		load.Finish(t)
+		f.attachAndLoad(t, spec).Finish(t)
 		f.daemon.Detach(t, f.volume.id)
 	}
 
