@@ -4,15 +4,14 @@ import (
 	"slices"
 	"sync/atomic"
 	"time"
-
-	"go.uber.org/zap"
-
-	"github.com/npid-project/npid/bdev"
-	"github.com/npid-project/npid/nvme"
 )
 
-// drainCheckInterval is how often a draining route is asked whether its commands have ended.
-const drainCheckInterval = 5 * time.Millisecond
+const (
+	// drainCheckInterval is how often a draining route is asked whether its commands have ended.
+	drainCheckInterval = 5 * time.Millisecond
+	// drainFlushes is how often its flush is tried. After that, its writes count as an unflushed loss.
+	drainFlushes = 3
+)
 
 // retire removes one of v.retired. The path serves I/O until another can. Then its commands end and its writes are
 // flushed before it goes, so it leaves no write fence and nothing in its controller's cache.
@@ -39,39 +38,30 @@ func (v *Volume) retire(vp *volumePath) {
 	}
 }
 
+// drain flushes as the background flush does. A flush request would use up a failure that the host has yet to hear of.
 func (v *Volume) drain(r *route) {
-	for ctx := v.fabric.ctx; r.session.err() == nil; time.Sleep(drainCheckInterval) {
-		var busy atomic.Bool
-		if err := r.session.onPollers(ctx, func(i int) { busy.CompareAndSwap(false, r.inFlight[i].commands > 0) }); err != nil {
-			return
-		}
-		if !busy.Load() {
-			break
-		}
-	}
-	if r.cache.hasOwnWrites() && r.state().usable() {
-		if err := v.flushAndWait(); err != nil {
-			r.session.path.log.Warn("cannot flush a path that is being removed", zap.Stringer("volume", v), zap.Error(err))
-		}
+	p := v.fabric.config.Pollers[0]
+	for flushes := 0; r.awaitIdle() && flushes < drainFlushes && r.cache.hasOwnWrites() && r.state().usable(); flushes++ {
+		p.Post(func() {
+			c, _ := v.Open(p).(*channel)
+			c.newBatch(r).send()
+			c.Close()
+		})
 	}
 }
 
-// flushAndWait flushes every controller that has unflushed writes of this volume.
-func (v *Volume) flushAndWait() error {
-	p, done := v.fabric.config.Pollers[0], make(chan nvme.Status, 1)
-	p.Post(func() {
-		c := v.Open(p)
-		c.Submit(&bdev.Request{Op: bdev.OpFlush, Done: func(status nvme.Status) {
-			p.Post(c.Close)
-			done <- status
-		}})
-	})
-	select {
-	case status := <-done:
-		return status.Err()
-	case <-v.fabric.ctx.Done():
-		return errClosed
+// awaitIdle waits until no poller has a command in flight on the route. It returns false if the session ends first.
+func (r *route) awaitIdle() bool {
+	for ; r.session.err() == nil; time.Sleep(drainCheckInterval) {
+		var busy atomic.Bool
+		if r.session.onPollers(r.session.path.fabric.ctx, func(i int) { busy.CompareAndSwap(false, r.inFlight[i].commands > 0) }) != nil {
+			break
+		}
+		if !busy.Load() {
+			return true
+		}
 	}
+	return false
 }
 
 // drainingPaths describes the retired paths. It leaves out one whose endpoint is listed already.

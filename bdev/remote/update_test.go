@@ -194,3 +194,20 @@ func TestUpdateTriesAfreshAPathThatANeighbourFoundDown(t *testing.T) {
 		d.wantSpread([3]int{0, 2}, a, b)
 	})
 }
+
+func TestDrainLeavesAFlushFailureForTheHost(t *testing.T) {
+	simulate(t, func(_ *testing.T, w *world) {
+		old, next := w.newPort(), w.newPort()
+		spec := directSpec(old)
+		spec.FailFlushAfterLoss = true
+		d := w.attach(spec)
+		d.atOnce(write(0, 1, 'a'))
+		w.cut(old)
+		w.run(time.Second)
+		d.atOnce(write(1, 1, 'b'))
+		spec.Paths = endpointsOf(next)
+		d.update(spec, next)
+		d.expect(d.start(flush()), nvme.WriteFault|nvme.DoNotRetry, 0, slack)
+		d.atOnce(flush())
+	})
+}
