@@ -14,6 +14,8 @@ import (
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/bdev/remote"
 	"github.com/npid-project/npid/crypto"
+	"github.com/npid-project/npid/internal/control/config"
+	"github.com/npid-project/npid/internal/control/qmp/qmptest"
 	"github.com/npid-project/npid/internal/daemon/daemontest"
 	"github.com/npid-project/npid/internal/target"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
@@ -206,6 +208,19 @@ func TestRepeatOutlivesAChangeOfDefaults(t *testing.T) {
 	r.awaitState(0, online)
 	r.awaitState(1, online)
 	asBefore(t)
+}
+
+func TestRepeatedDeviceIsJudgedByItsOwnTransport(t *testing.T) {
+	r := newRig(t, 1)
+	r.Config.QMP = config.QMP{Address: qmptest.Start(t).Address, Buses: []config.Bus{{Name: "a"}}, Timeout: daemontest.Patience}
+	r.Config.Devices.Transport = config.TransportWindow
+	r.Start()
+	r.create(nvmeDevice(0, 1, nil))
+	r.Stop()
+	r.Config.Devices.Transport = config.TransportVFIOUser
+	r.Start()
+	r.create(nvmeDevice(0, 1, nil))
+	want(t, r.tryCreate(nvmeDevice(0, 2, nil)), codes.InvalidArgument, "virtual_id")
 }
 
 // growing is a device whose size changes with no event.

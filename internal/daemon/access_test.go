@@ -174,7 +174,13 @@ func TestKeysShowNowhere(t *testing.T) {
 		other.Connection.Authentication, other.Connection.Tls = auth, tls
 		return see(r.Control.AttachVolume(ctx, &npidv1.AttachVolumeRequest{Device: "pf0vf0", Volume: other}))
 	}
+	update := func(auth *npidv1.Authentication, tls *npidv1.TlsChange) error {
+		return see(r.Control.UpdateVolume(ctx, &npidv1.UpdateVolumeRequest{VolumeId: volume.Id, Authentication: auth, Tls: tls}))
+	}
+	must(t, update(&npidv1.Authentication{HostSecret: daemontest.ControllerSecret}, nil))
 	for i, err := range []error{
+		update(nil, &npidv1.TlsChange{Key: daemontest.TLSKey}),
+		update(&npidv1.Authentication{HostSecret: daemontest.TLSKey}, nil),
 		attachThroughSMA(daemontest.Key + "x"),
 		attachOther(nil, &npidv1.Tls{Key: daemontest.TLSKey}),
 		attachOther(nil, &npidv1.Tls{Key: daemontest.HostSecret}),
