@@ -44,6 +44,7 @@ type Connection struct {
 	AdminTimeout         time.Duration `yaml:"admin_timeout"`
 	CommandTimeout       time.Duration `yaml:"command_timeout"`
 	FenceTime            time.Duration `yaml:"fence_time"`
+	TrustPaths           *bool         `yaml:"trust_paths"`
 	QueueDepth           int           `yaml:"queue_depth"`
 	Interface            string        `yaml:"interface"`
 	Source               netip.Addr    `yaml:"source"`
@@ -109,6 +110,7 @@ func (c Connection) with(over Connection) Connection {
 		AdminTimeout:         cmp.Or(over.AdminTimeout, c.AdminTimeout),
 		CommandTimeout:       cmp.Or(over.CommandTimeout, c.CommandTimeout),
 		FenceTime:            cmp.Or(over.FenceTime, c.FenceTime),
+		TrustPaths:           cmp.Or(over.TrustPaths, c.TrustPaths),
 		QueueDepth:           cmp.Or(over.QueueDepth, c.QueueDepth),
 		Interface:            cmp.Or(over.Interface, c.Interface),
 		Source:               cmp.Or(over.Source, c.Source),
@@ -121,7 +123,7 @@ func (c Connection) settings() remote.Settings {
 	s := remote.Settings{
 		HeaderDigest: c.digestPolicy(c.HeaderDigest), DataDigest: c.digestPolicy(c.DataDigest),
 		KeepAlive: c.KeepAlive, AdminTimeout: c.AdminTimeout, CommandTimeout: c.CommandTimeout, FenceTime: c.FenceTime,
-		QueueDepth: c.QueueDepth, Interface: c.Interface,
+		QueueDepth: c.QueueDepth, Interface: c.Interface, TrustPaths: c.TrustPaths != nil && *c.TrustPaths,
 	}
 	if c.Source.IsValid() {
 		s.Source = c.Source.String()
