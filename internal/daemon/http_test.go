@@ -41,6 +41,8 @@ func TestMetricsCountAndGoWithTheirVolume(t *testing.T) {
 		`npid_volume_operations_total{device="pf0vf0",op="read",volume="ID"} 0`,
 		`npid_volume_bytes_total{device="pf0vf0",op="write",volume="ID"} 24576`,
 		`npid_volume_latency_seconds_bucket{device="pf0vf0",op="write",volume="ID",le="+Inf"} 3`,
+		`npid_volume_wait_seconds_total{device="pf0vf0",op="read",volume="ID"} 0`,
+		`npid_volume_target_seconds_total{device="pf0vf0",op="read",volume="ID"} 0`,
 		`npid_volume_state{device="pf0vf0",state="online",volume="ID"} 1`,
 		`npid_volume_state{device="pf0vf0",state="offline",volume="ID"} 0`,
 		`npid_device_state{device="pf0vf0",state="active"} 1`,

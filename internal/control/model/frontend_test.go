@@ -2,11 +2,13 @@ package model
 
 import (
 	"context"
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/uuid"
 
@@ -19,6 +21,8 @@ import (
 type toy struct {
 	disk    *bdev.Disk
 	panicAt string
+	model   *Model
+	onStart func()
 }
 
 func (f *toy) reach(step string) {
@@ -29,7 +33,9 @@ func (f *toy) reach(step string) {
 }
 
 func (f *toy) start(spec *npidv1.DeviceSpec) (started, error) {
-	f.reach("start")
+	if f.reach("start"); f.onStart != nil {
+		f.onStart()
+	}
 	return started{spec: spec}, nil
 }
 
@@ -56,7 +62,7 @@ func addToyKind(t *testing.T) (*toy, *DeviceRequest) {
 	kind.handlePrefix, kind.maxVolumes = "toy:", 1
 	kind.number = func(name string) int { return strings.Index(name, "toy") }
 	kind.merge = func(present, _ *npidv1.DeviceSpec) (*npidv1.DeviceSpec, error) { return present, nil }
-	kind.newFrontEnd = func(*Model, store.Device) (frontEnd, error) { f.reach("new"); return f, nil }
+	kind.newFrontEnd = func(m *Model, _ store.Device) (frontEnd, error) { f.reach("new"); f.model = m; return f, nil }
 	deviceKinds = slices.Concat([]*deviceKind{&kind}, before)
 	t.Cleanup(func() { deviceKinds = before })
 	spec := &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_Pcie{Pcie: new(npidv1.PcieSpec)}}
@@ -76,6 +82,23 @@ func TestAnotherKindOfDeviceNeedsOnlyARowInTheTable(t *testing.T) {
 	}
 	r.must(r.Detach(r.ctx, r.id(0), d.Name))
 	r.must(r.DeleteDevice(r.ctx, d.Name))
+}
+
+func TestRestoredDeviceWritesNothingUntilItHasSaidWhetherItReplays(t *testing.T) {
+	f, request := addToyKind(t)
+	r := newRig(t)
+	r.must(errorOf(r.CreateDevice(r.ctx, request, r.attachment(0, 0))))
+	write := func(limit time.Duration) error {
+		ctx, cancel := context.WithTimeout(t.Context(), limit)
+		defer cancel()
+		return f.disk.Write(ctx, f.model.parts.DataPath.Pollers[0], 0, make([]byte, 4096))
+	}
+	var early error
+	f.onStart = func() { early = write(300 * time.Millisecond) }
+	if r.restart(); !errors.Is(early, context.DeadlineExceeded) {
+		t.Errorf("a write during the start ended with %v", early)
+	}
+	r.must(write(time.Minute))
 }
 
 func TestPanicLeavesNoLockQuotaOrRecord(t *testing.T) {

@@ -76,10 +76,12 @@ type Model struct {
 // Close takes every device from its host, and leaves what is stored as it is.
 func (m *Model) Close() error { return m.end(frontEnd.close) }
 
-// Suspend is Close that leaves the hosts attached, for a successor. Commands
-// that are still in flight when ctx ends are left for it to run again.
+// Suspend is Close that leaves the hosts attached, for a successor. It waits
+// for writes in flight until ctx ends, and leaves unfinished commands for the successor to run again.
 func (m *Model) Suspend(ctx context.Context) error {
-	return m.end(func(f frontEnd) error { return f.suspend(ctx) })
+	return m.parts.Fabric.Drain(ctx, func(ctx context.Context) error {
+		return m.end(func(f frontEnd) error { return f.suspend(ctx) })
+	})
 }
 
 func (m *Model) end(stop func(frontEnd) error) error {

@@ -26,6 +26,9 @@ func (m *Model) restoreDevice(d *device, adopted bool) {
 	volumes := m.volumesOf(d)
 	for _, v := range volumes {
 		m.restoreVolume(v, adopted)
+		if v.stack != nil { // The device serves before it can say whether it replays.
+			defer v.stack.remote.Pause()()
+		}
 	}
 	outcome, err := d.start()
 	if err != nil {
