@@ -19,6 +19,7 @@ type QEMU struct {
 	unplugging map[string]bool
 	refusal    string
 	hold       bool
+	memory     []object
 }
 
 // Start listens on loopback until the test ends.
@@ -56,6 +57,13 @@ func (q *QEMU) RefusePlugs(reason string) {
 	q.refusal = reason
 }
 
+// AddMemory adds a memory backend.
+func (q *QEMU) AddMemory(id string, shared bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.memory = append(q.memory, object{"id": id, "share": shared})
+}
+
 // HoldUnplugs plays a guest that does not give devices up.
 func (q *QEMU) HoldUnplugs(hold bool) {
 	q.mu.Lock()
@@ -84,6 +92,8 @@ func (q *QEMU) execute(command string, arguments object) object {
 	refuse := func(reason string) object { return object{"error": object{"class": "GenericError", "desc": reason}} }
 	id, _ := arguments["id"].(string)
 	switch {
+	case command == "query-memdev":
+		return object{"return": append([]object{}, q.memory...)}
 	case command == "qom-list":
 		children := []object{}
 		for id := range q.devices {
