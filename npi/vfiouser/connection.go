@@ -47,8 +47,9 @@ func newConnection(s *Server, socket int) *connection {
 	return c
 }
 
-// adopt takes up a predecessor's connection.
-func (c *connection) adopt() error {
+// adopt takes up a predecessor's connection, given the outcome of mapping its doorbell page.
+func (c *connection) adopt(page doorbellPage, pageErr error) error {
+	c.page = page
 	if c.magic == stateMagic && c.phase == phaseNone {
 		return io.EOF // The predecessor was disconnecting it.
 	}
@@ -66,10 +67,8 @@ func (c *connection) adopt() error {
 		}
 		c.passed = append(c.passed, fd)
 	}
-	if c.phase == phaseMapped {
-		if err := c.page.adopt(store); err != nil {
-			return err
-		}
+	if pageErr != nil {
+		return pageErr
 	}
 	c.interrupts.adopt()
 	if err := c.listen(); err != nil {

@@ -97,13 +97,17 @@ func Serve(f *npi.Function, path string, options Options) (*Server, error) {
 // adopt carries on with a predecessor's client, or else clears up after it.
 func (s *Server) adopt() {
 	socket, ok := s.store.take(nameSocket)
+	page, pageErr := doorbellPage{fd: -1}, error(nil)
+	if ok && s.state.phase == phaseMapped {
+		pageErr = page.adopt(s.store) // Here, since mmap can block.
+	}
 	settled := make(chan struct{})
 	s.home.Call(func() {
 		if ok {
 			c := newConnection(s, socket)
 			s.connection = c
 			c.waits++ // Nothing new is stored until the leftovers are gone.
-			if err := c.adopt(); err != nil {
+			if err := c.adopt(page, pageErr); err != nil {
 				c.disconnect(fmt.Errorf("cannot take it over: %w", err))
 			}
 		} else {

@@ -43,6 +43,8 @@ func TestUpgradeUnderLinux(t *testing.T) {
 			host.awaitWrites(t, disk)
 			d.daemon.Restart(t) // What was adopted must be fit to hand on.
 			host.awaitWrites(t, disk)
+			d.daemon.Install(t, release, d.daemon.Restart) // The release needs a descriptor for each of QEMU's mappings.
+			host.awaitWrites(t, disk)
 			stop()
 			host.run(t, "%s%s --verify_only", archive, disk)
 		}
