@@ -105,10 +105,11 @@
 #      mtu: 9000
 
 # An example of plugging new devices into a running QEMU. Leave unplug off with
-# QEMU 11.1, which crashes when such a device is removed.
+# QEMU 11.1, which crashes when a device with MSI-X is removed.
 #qmp:
 #  address: unix:/run/qemu/guest.qmp
 #  timeout: 15s
+#  msix: false
 #  unplug: false
 #  buses:
 #    - {name: bridge0, count: 32}

@@ -209,7 +209,7 @@ func TestQosUnitsAndSpecialValues(t *testing.T) {
 
 func TestHotPlug(t *testing.T) {
 	qemu, r := qmptest.Start(t), newRig(t, 1)
-	r.Config.QMP = config.QMP{Address: qemu.Address, Buses: []config.Bus{{Name: "a"}, {Name: "b"}}, Timeout: daemontest.Patience}
+	r.Config.QMP = config.QMP{Address: qemu.Address, Buses: []config.Bus{{Name: "a"}, {Name: "b"}}, Timeout: daemontest.Patience, MSIX: true}
 	r.Start()
 
 	empty := r.unchanged()

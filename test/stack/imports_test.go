@@ -15,7 +15,7 @@ import (
 
 // ranks lists the product's packages from the lowest up. Each may import only those before it.
 var ranks = strings.Fields(`
-	internal/invariants internal/list internal/commit internal/crc32c internal/ffdhe internal/dirlock internal/logqueue internal/version
+	internal/invariants internal/list internal/commit internal/crc32c internal/ffdhe internal/dirlock internal/acl internal/logqueue internal/version
 	proto/sma/nvme proto/sma/nvmf proto/sma/nvmf_tcp proto/sma/virtio_blk proto/sma proto/npid/v1
 	nvme nvme/auth internal/windowfile
 	accel/xts accel accel/lookaside/internal/engine accel/lookaside

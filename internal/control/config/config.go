@@ -141,6 +141,8 @@ type QMP struct {
 	// Unplug lets a deletion take a device from a running QEMU. Version 11.1 aborts
 	// when it frees a vfio-user device that has MSI-X, so that is not the default.
 	Unplug bool `yaml:"unplug"`
+	// MSIX gives new devices MSI-X. Otherwise they have MSI, and can be unplugged whatever Unplug says.
+	MSIX bool `yaml:"msix"`
 }
 
 // Bus is a PCI bus of that QEMU.

@@ -29,6 +29,7 @@ type Device struct {
 type Host struct {
 	Queues, InFlight                       int
 	Interrupts, Resets, Failures, Replayed uint64
+	Lost                                   bool
 }
 
 // Volume is one volume's counters.

@@ -29,6 +29,7 @@ var (
 	deviceInterrupts = describe("device_interrupts_total", "device", "Interrupts raised.")
 	deviceResets     = describe("device_resets_total", "device", "Controller resets.")
 	deviceFailures   = describe("device_failures_total", "device", "Times that the controller stopped with a fatal status.")
+	deviceHostLost   = describe("device_host_lost", "device", "1 while a host that no longer reads replies is connected.")
 	deviceReplayed   = describe("device_replayed_commands_total", "device", "Commands taken over from the previous process.")
 	deviceDelays     = describe("device_throttled_total", "device", "Waits imposed by the limits that the device's volumes share.")
 	deviceDelayed    = describe("device_throttled_seconds_total", "device", "The length of those waits.")
@@ -79,6 +80,11 @@ func (s scrape) devices(devices []Device) {
 		s.counter(deviceInterrupts, float64(d.Host.Interrupts), d.Name)
 		s.counter(deviceResets, float64(d.Host.Resets), d.Name)
 		s.counter(deviceFailures, float64(d.Host.Failures), d.Name)
+		lost := 0.0
+		if d.Host.Lost {
+			lost = 1
+		}
+		s.gauge(deviceHostLost, lost, d.Name)
 		s.counter(deviceReplayed, float64(d.Host.Replayed), d.Name)
 		s.counter(deviceDelays, float64(d.Throttling.Delays), d.Name)
 		s.counter(deviceDelayed, d.Throttling.Delayed.Seconds(), d.Name)

@@ -3,7 +3,6 @@ package model
 import (
 	"context"
 	"math"
-	"os"
 	"path/filepath"
 
 	"github.com/npid-project/npid/internal/control/metrics"
@@ -48,7 +47,7 @@ func (f *pcieFrontEnd) path() string {
 }
 
 func (f *pcieFrontEnd) start(spec *npidv1.DeviceSpec) (started, error) {
-	if err := os.MkdirAll(filepath.Dir(f.path()), 0o750); err != nil {
+	if err := f.model.makeFolder(f.name, f.spec.Owner, f.spec.Group); err != nil {
 		return started{}, err
 	}
 	parts := f.model.parts
@@ -56,7 +55,7 @@ func (f *pcieFrontEnd) start(spec *npidv1.DeviceSpec) (started, error) {
 	function, err := npi.NewFunction(npi.Config{
 		Name: f.name, Subsystem: f.subsystem, MaxQueues: int(f.spec.MaxQueues),
 		Pollers: pollers, Home: pollers[int(f.spec.PhysicalId+f.spec.VirtualId)%len(pollers)],
-		Store: parts.Descriptors, Log: parts.Log, Budget: parts.DataPath.Commands,
+		Store: parts.Descriptors, Log: parts.Log, MSI: usesMSI(f.spec), Budget: parts.DataPath.Commands,
 		NoShadowDoorbells: f.spec.NoShadowDoorbells, BootVolumeReady: f.bootVolumeReady,
 		RetryTime: retryTime(f.spec, f.model.config.Volumes.IOTimeout),
 	})
@@ -111,8 +110,13 @@ func (f *pcieFrontEnd) status() hostStatus {
 	if f.server != nil {
 		s = f.server.Status()
 	}
+	if s.HostLost {
+		s.Failure = "its host no longer reads replies, as after a message that timed out while the daemon was away; " +
+			"restart the VM with the x-msg-timeout that `npictl device show --format qemu` prints"
+	}
 	return hostStatus{path: f.path(), attached: s.Attached, ready: s.Ready, failure: s.Failure, Host: metrics.Host{
 		Queues: s.Queues, InFlight: s.InFlight, Interrupts: s.Interrupts, Resets: s.Resets, Failures: s.Failures, Replayed: s.Replayed,
+		Lost: s.HostLost,
 	}}
 }
 

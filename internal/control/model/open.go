@@ -46,6 +46,7 @@ func Open(parts Parts, state *store.State) (*Model, error) {
 	_ = starting.Wait()
 	m.intents.Commit()
 	m.dropLeftovers()
+	go m.watchGuestMemory()
 	return m, nil
 }
 

@@ -54,6 +54,11 @@ func (m *Model) PCIeDevice(field string, pcie *npidv1.PcieSpec) (*DeviceRequest,
 		return nil, Invalidf(field+".transport", "%d is unknown", pcie.Transport)
 	case !known(doorbellNames, pcie.Doorbells):
 		return nil, Invalidf(field+".doorbells", "%d is unknown", pcie.Doorbells)
+	case npidv1.Interrupts_name[int32(pcie.Interrupts)] == "":
+		return nil, Invalidf(field+".interrupts", "%d is unknown", pcie.Interrupts)
+	}
+	if err := resolveOwner(field, pcie); err != nil {
+		return nil, err
 	}
 	return &DeviceRequest{name: pcieName(pcie), spec: spec}, nil
 }
@@ -64,6 +69,9 @@ func (m *Model) withPCIeDefaults(spec *npidv1.DeviceSpec) *npidv1.DeviceSpec {
 		pcie.Transport = cmp.Or(pcie.Transport, enumFor(transportNames, defaults.Transport))
 		pcie.Doorbells = cmp.Or(pcie.Doorbells, enumFor(doorbellNames, defaults.Doorbells))
 		pcie.MaxQueues = cmp.Or(pcie.MaxQueues, uint32(defaults.MaxQueues))
+		if m.hotPlugs(pcie) && !m.config.QMP.MSIX {
+			pcie.Interrupts = cmp.Or(pcie.Interrupts, npidv1.Interrupts_INTERRUPTS_MSI)
+		}
 	}
 	return spec
 }
@@ -79,6 +87,10 @@ func mergePCIe(present, wanted *npidv1.DeviceSpec) (*npidv1.DeviceSpec, error) {
 	if want.NoShadowDoorbells && !have.NoShadowDoorbells ||
 		want.MaxOutageSeconds != nil && maxOutage(want) != maxOutage(have) {
 		return nil, Errorf(AlreadyExists, "device %s has another no_shadow_doorbells or max_outage_seconds; delete it to change them", pcieName(have))
+	}
+	if want.Interrupts != 0 && usesMSI(want) != usesMSI(have) ||
+		cmp.Or(want.Owner, have.Owner) != have.Owner || cmp.Or(want.Group, have.Group) != have.Group {
+		return nil, Errorf(AlreadyExists, "device %s has another owner, group or kind of interrupts; delete it to change them", pcieName(have))
 	}
 	return present, nil
 }

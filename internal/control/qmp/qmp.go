@@ -13,6 +13,7 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -36,11 +37,12 @@ type Monitor struct {
 	buses            []Bus
 	timeout          time.Duration
 	turn             *semaphore.Weighted
+	unshared         atomic.Value // []string
 }
 
 // New returns a monitor that has not connected yet. Each operation may take timeout.
 func New(network, address string, buses []Bus, timeout time.Duration) *Monitor {
-	return &Monitor{network, address, buses, timeout, semaphore.NewWeighted(1)}
+	return &Monitor{network: network, address: address, buses: buses, timeout: timeout, turn: semaphore.NewWeighted(1)}
 }
 
 // Slots is how many slots the buses have together.

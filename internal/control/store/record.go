@@ -66,16 +66,40 @@ type Limits struct {
 type envelope struct {
 	Spec   json.RawMessage `json:"spec"`
 	Fields any             `json:"fields"`
+	// LaterPCIe has the fields of a PcieSpec that the first release would refuse in Spec.
+	LaterPCIe json.RawMessage `json:"later_pcie,omitempty"`
 }
 
+// lastReleasedPCIeField is the highest field number that the first release knows in a PcieSpec.
+const lastReleasedPCIeField = 5
+
 func encode(fields any, spec proto.Message) []byte {
-	specText, err := protojson.Marshal(spec)
-	if err != nil {
-		panic(err) // Only invalid UTF-8 fails, and gRPC lets none in.
+	whole := envelope{Fields: fields}
+	if device, ok := spec.(*npidv1.DeviceSpec); ok && device.GetPcie() != nil {
+		device = proto.CloneOf(device)
+		pcie, later := device.GetPcie().ProtoReflect(), new(npidv1.PcieSpec)
+		for field, value := range pcie.Range {
+			if field.Number() > lastReleasedPCIeField {
+				later.ProtoReflect().Set(field, value)
+				pcie.Clear(field)
+			}
+		}
+		if spec = device; proto.Size(later) > 0 {
+			whole.LaterPCIe = encodeMessage(later)
+		}
 	}
-	text, err := json.Marshal(envelope{specText, fields})
+	whole.Spec = encodeMessage(spec)
+	text, err := json.Marshal(whole)
 	if err != nil {
 		panic(err)
+	}
+	return text
+}
+
+func encodeMessage(message proto.Message) []byte {
+	text, err := protojson.Marshal(message)
+	if err != nil {
+		panic(err) // Only invalid UTF-8 fails, and gRPC lets none in.
 	}
 	return text
 }
@@ -85,7 +109,17 @@ func decode(text []byte, fields any, spec proto.Message) error {
 	if err := json.Unmarshal(text, &whole); err != nil {
 		return err
 	}
-	return protojson.Unmarshal(whole.Spec, spec)
+	if err := protojson.Unmarshal(whole.Spec, spec); err != nil {
+		return err
+	}
+	if device, ok := spec.(*npidv1.DeviceSpec); ok && device.GetPcie() != nil && whole.LaterPCIe != nil {
+		later := new(npidv1.PcieSpec)
+		if err := (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(whole.LaterPCIe, later); err != nil {
+			return err
+		}
+		proto.Merge(device.GetPcie(), later)
+	}
+	return nil
 }
 
 // Change is one edit, for [Store.Commit].

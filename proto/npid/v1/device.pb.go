@@ -127,6 +127,58 @@ func (Doorbells) EnumDescriptor() ([]byte, []int) {
 	return file_npid_v1_device_proto_rawDescGZIP(), []int{1}
 }
 
+// The kind of message-signalled interrupts that a vfio-user device offers.
+type Interrupts int32
+
+const (
+	// MSI for a new device that the daemon plugs into QEMU, unless qmp.msix is set. Otherwise MSI-X.
+	Interrupts_INTERRUPTS_UNSPECIFIED Interrupts = 0
+	Interrupts_INTERRUPTS_MSIX        Interrupts = 1
+	// QEMU 11.1 can unplug only such a device. An x86 guest without an IOMMU gives it one I/O queue.
+	Interrupts_INTERRUPTS_MSI Interrupts = 2
+)
+
+// Enum value maps for Interrupts.
+var (
+	Interrupts_name = map[int32]string{
+		0: "INTERRUPTS_UNSPECIFIED",
+		1: "INTERRUPTS_MSIX",
+		2: "INTERRUPTS_MSI",
+	}
+	Interrupts_value = map[string]int32{
+		"INTERRUPTS_UNSPECIFIED": 0,
+		"INTERRUPTS_MSIX":        1,
+		"INTERRUPTS_MSI":         2,
+	}
+)
+
+func (x Interrupts) Enum() *Interrupts {
+	p := new(Interrupts)
+	*p = x
+	return p
+}
+
+func (x Interrupts) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Interrupts) Descriptor() protoreflect.EnumDescriptor {
+	return file_npid_v1_device_proto_enumTypes[2].Descriptor()
+}
+
+func (Interrupts) Type() protoreflect.EnumType {
+	return &file_npid_v1_device_proto_enumTypes[2]
+}
+
+func (x Interrupts) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Interrupts.Descriptor instead.
+func (Interrupts) EnumDescriptor() ([]byte, []int) {
+	return file_npid_v1_device_proto_rawDescGZIP(), []int{2}
+}
+
 type DeviceState int32
 
 const (
@@ -170,11 +222,11 @@ func (x DeviceState) String() string {
 }
 
 func (DeviceState) Descriptor() protoreflect.EnumDescriptor {
-	return file_npid_v1_device_proto_enumTypes[2].Descriptor()
+	return file_npid_v1_device_proto_enumTypes[3].Descriptor()
 }
 
 func (DeviceState) Type() protoreflect.EnumType {
-	return &file_npid_v1_device_proto_enumTypes[2]
+	return &file_npid_v1_device_proto_enumTypes[3]
 }
 
 func (x DeviceState) Number() protoreflect.EnumNumber {
@@ -183,7 +235,7 @@ func (x DeviceState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use DeviceState.Descriptor instead.
 func (DeviceState) EnumDescriptor() ([]byte, []int) {
-	return file_npid_v1_device_proto_rawDescGZIP(), []int{2}
+	return file_npid_v1_device_proto_rawDescGZIP(), []int{3}
 }
 
 // A drive on PCIe.
@@ -200,9 +252,14 @@ type PcieSpec struct {
 	NoShadowDoorbells bool `protobuf:"varint,8,opt,name=no_shadow_doorbells,json=noShadowDoorbells,proto3" json:"no_shadow_doorbells,omitempty"`
 	// The longest outage of a volume that a Linux host waits out, up to 6 hours.
 	// If it is not set, 10 minutes. 0 asks the host for no delay between its retries.
-	MaxOutageSeconds *uint32 `protobuf:"varint,9,opt,name=max_outage_seconds,json=maxOutageSeconds,proto3,oneof" json:"max_outage_seconds,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	MaxOutageSeconds *uint32    `protobuf:"varint,9,opt,name=max_outage_seconds,json=maxOutageSeconds,proto3,oneof" json:"max_outage_seconds,omitempty"`
+	Interrupts       Interrupts `protobuf:"varint,10,opt,name=interrupts,proto3,enum=npid.v1.Interrupts" json:"interrupts,omitempty"`
+	// The user and the group that may connect, each by name or number. The daemon keeps the numbers.
+	// With neither, the daemon's own group may.
+	Owner         string `protobuf:"bytes,11,opt,name=owner,proto3" json:"owner,omitempty"`
+	Group         string `protobuf:"bytes,12,opt,name=group,proto3" json:"group,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PcieSpec) Reset() {
@@ -282,6 +339,27 @@ func (x *PcieSpec) GetMaxOutageSeconds() uint32 {
 		return *x.MaxOutageSeconds
 	}
 	return 0
+}
+
+func (x *PcieSpec) GetInterrupts() Interrupts {
+	if x != nil {
+		return x.Interrupts
+	}
+	return Interrupts_INTERRUPTS_UNSPECIFIED
+}
+
+func (x *PcieSpec) GetOwner() string {
+	if x != nil {
+		return x.Owner
+	}
+	return ""
+}
+
+func (x *PcieSpec) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
 }
 
 // A subsystem on NVMe/TCP.
@@ -573,7 +651,7 @@ var File_npid_v1_device_proto protoreflect.FileDescriptor
 
 const file_npid_v1_device_proto_rawDesc = "" +
 	"\n" +
-	"\x14npid/v1/device.proto\x12\anpid.v1\x1a\x14npid/v1/limits.proto\"\xc7\x02\n" +
+	"\x14npid/v1/device.proto\x12\anpid.v1\x1a\x14npid/v1/limits.proto\"\xa8\x03\n" +
 	"\bPcieSpec\x12\x1f\n" +
 	"\vphysical_id\x18\x01 \x01(\rR\n" +
 	"physicalId\x12\x1d\n" +
@@ -584,7 +662,13 @@ const file_npid_v1_device_proto_rawDesc = "" +
 	"max_queues\x18\x04 \x01(\rR\tmaxQueues\x120\n" +
 	"\tdoorbells\x18\x05 \x01(\x0e2\x12.npid.v1.DoorbellsR\tdoorbells\x12.\n" +
 	"\x13no_shadow_doorbells\x18\b \x01(\bR\x11noShadowDoorbells\x121\n" +
-	"\x12max_outage_seconds\x18\t \x01(\rH\x00R\x10maxOutageSeconds\x88\x01\x01B\x15\n" +
+	"\x12max_outage_seconds\x18\t \x01(\rH\x00R\x10maxOutageSeconds\x88\x01\x01\x123\n" +
+	"\n" +
+	"interrupts\x18\n" +
+	" \x01(\x0e2\x13.npid.v1.InterruptsR\n" +
+	"interrupts\x12\x14\n" +
+	"\x05owner\x18\v \x01(\tR\x05owner\x12\x14\n" +
+	"\x05group\x18\f \x01(\tR\x05groupB\x15\n" +
 	"\x13_max_outage_seconds\"{\n" +
 	"\aTcpSpec\x12\x16\n" +
 	"\x06subnqn\x18\x01 \x01(\tR\x06subnqn\x12\x1c\n" +
@@ -619,7 +703,12 @@ const file_npid_v1_device_proto_rawDesc = "" +
 	"\x15DOORBELLS_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eDOORBELLS_AUTO\x10\x01\x12\x15\n" +
 	"\x11DOORBELLS_TRAPPED\x10\x02\x12\x14\n" +
-	"\x10DOORBELLS_MAPPED\x10\x03*\x93\x01\n" +
+	"\x10DOORBELLS_MAPPED\x10\x03*Q\n" +
+	"\n" +
+	"Interrupts\x12\x1a\n" +
+	"\x16INTERRUPTS_UNSPECIFIED\x10\x00\x12\x13\n" +
+	"\x0fINTERRUPTS_MSIX\x10\x01\x12\x12\n" +
+	"\x0eINTERRUPTS_MSI\x10\x02*\x93\x01\n" +
 	"\vDeviceState\x12\x1c\n" +
 	"\x18DEVICE_STATE_UNSPECIFIED\x10\x00\x12\x18\n" +
 	"\x14DEVICE_STATE_WAITING\x10\x01\x12\x1a\n" +
@@ -639,31 +728,33 @@ func file_npid_v1_device_proto_rawDescGZIP() []byte {
 	return file_npid_v1_device_proto_rawDescData
 }
 
-var file_npid_v1_device_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_npid_v1_device_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
 var file_npid_v1_device_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_npid_v1_device_proto_goTypes = []any{
 	(Transport)(0),     // 0: npid.v1.Transport
 	(Doorbells)(0),     // 1: npid.v1.Doorbells
-	(DeviceState)(0),   // 2: npid.v1.DeviceState
-	(*PcieSpec)(nil),   // 3: npid.v1.PcieSpec
-	(*TcpSpec)(nil),    // 4: npid.v1.TcpSpec
-	(*DeviceSpec)(nil), // 5: npid.v1.DeviceSpec
-	(*Device)(nil),     // 6: npid.v1.Device
-	(*Limits)(nil),     // 7: npid.v1.Limits
+	(Interrupts)(0),    // 2: npid.v1.Interrupts
+	(DeviceState)(0),   // 3: npid.v1.DeviceState
+	(*PcieSpec)(nil),   // 4: npid.v1.PcieSpec
+	(*TcpSpec)(nil),    // 5: npid.v1.TcpSpec
+	(*DeviceSpec)(nil), // 6: npid.v1.DeviceSpec
+	(*Device)(nil),     // 7: npid.v1.Device
+	(*Limits)(nil),     // 8: npid.v1.Limits
 }
 var file_npid_v1_device_proto_depIdxs = []int32{
 	0, // 0: npid.v1.PcieSpec.transport:type_name -> npid.v1.Transport
 	1, // 1: npid.v1.PcieSpec.doorbells:type_name -> npid.v1.Doorbells
-	3, // 2: npid.v1.DeviceSpec.pcie:type_name -> npid.v1.PcieSpec
-	4, // 3: npid.v1.DeviceSpec.tcp:type_name -> npid.v1.TcpSpec
-	5, // 4: npid.v1.Device.spec:type_name -> npid.v1.DeviceSpec
-	2, // 5: npid.v1.Device.state:type_name -> npid.v1.DeviceState
-	7, // 6: npid.v1.Device.limits:type_name -> npid.v1.Limits
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	2, // 2: npid.v1.PcieSpec.interrupts:type_name -> npid.v1.Interrupts
+	4, // 3: npid.v1.DeviceSpec.pcie:type_name -> npid.v1.PcieSpec
+	5, // 4: npid.v1.DeviceSpec.tcp:type_name -> npid.v1.TcpSpec
+	6, // 5: npid.v1.Device.spec:type_name -> npid.v1.DeviceSpec
+	3, // 6: npid.v1.Device.state:type_name -> npid.v1.DeviceState
+	8, // 7: npid.v1.Device.limits:type_name -> npid.v1.Limits
+	8, // [8:8] is the sub-list for method output_type
+	8, // [8:8] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_npid_v1_device_proto_init() }
@@ -682,7 +773,7 @@ func file_npid_v1_device_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_npid_v1_device_proto_rawDesc), len(file_npid_v1_device_proto_rawDesc)),
-			NumEnums:      3,
+			NumEnums:      4,
 			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   0,

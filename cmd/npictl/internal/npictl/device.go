@@ -36,6 +36,9 @@ func (a *app) createDeviceCommand() *cobra.Command {
 	f := cmd.Flags()
 	enumFlag(cmd, &pcie.Transport, "transport", "how a host reaches the function")
 	enumFlag(cmd, &pcie.Doorbells, "doorbells", "how a vfio-user client rings doorbells")
+	enumFlag(cmd, &pcie.Interrupts, "interrupts", "the interrupts that a vfio-user device offers")
+	f.StringVar(&pcie.Owner, "owner", "", "the `user` that may connect, in place of the daemon's group")
+	f.StringVar(&pcie.Group, "group", "", "the `group` that may connect, in place of the daemon's")
 	f.Uint32Var(&pcie.MaxQueues, "max-queues", 0, "the most I/O queues that the host may make")
 	f.BoolVar(&pcie.NoShadowDoorbells, "no-shadow-doorbells", false, "do not offer shadow doorbells to the host")
 	outage := f.Duration("max-outage", 10*time.Minute, "the longest outage of a volume that a Linux host waits out")
@@ -73,7 +76,7 @@ var functionForm = regexp.MustCompile(`^pf(0|[1-9]\d{0,8})vf(0|[1-9]\d{0,8})$`)
 func deviceSpec(name string, pcie *npidv1.PcieSpec, tcp *npidv1.TcpSpec) (*npidv1.DeviceSpec, error) {
 	if strings.HasPrefix(name, "nqn.") {
 		if proto.Size(pcie) > 0 {
-			return nil, usagef("--transport, --doorbells, --no-shadow-doorbells, --max-outage and --max-queues are for PCIe functions, not subsystems")
+			return nil, usagef("--transport, --owner, --group, --interrupts, --doorbells, --no-shadow-doorbells, --max-outage and --max-queues are for PCIe functions, not subsystems")
 		}
 		if len(tcp.GetListeners()) == 0 {
 			return nil, usagef("a subsystem needs --listen")
@@ -146,6 +149,9 @@ func (a *app) showDevice(ctx context.Context, name string) error {
 		if pcie := d.GetSpec().GetPcie(); pcie != nil {
 			t.field("Most queues", fmt.Sprint(pcie.GetMaxQueues()))
 			t.field("Doorbells", word(pcie.GetDoorbells()))
+			t.field("Interrupts", when(pcie.GetInterrupts() != 0, word(pcie.GetInterrupts())))
+			t.field("Owner", pcie.GetOwner())
+			t.field("Group", pcie.GetGroup())
 		}
 		tcp := d.GetSpec().GetTcp()
 		t.field("Hosts", list(when(tcp.GetAllowAnyHost(), "any"), list(tcp.GetHosts()...)))
