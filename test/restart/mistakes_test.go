@@ -1,6 +1,8 @@
 package restart
 
 import (
+	"context"
+	"errors"
 	"io"
 	"net/http"
 	"os"
@@ -118,6 +120,8 @@ func TestOnlyWhatCanBeHandedOverIsAccepted(t *testing.T) {
 		}
 		if controller, err := host.Open(rig.Context(t), device.GetPath(), host.Options{}); err == nil {
 			t.Cleanup(controller.Abandon)
+		} else if t.Logf("host %d: %v", hosts, err); errors.Is(err, context.DeadlineExceeded) {
+			t.Fatal("the host was left waiting")
 		}
 	}
 	attached := func() (count int) {
