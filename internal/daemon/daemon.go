@@ -153,7 +153,7 @@ func (d *Daemon) start(open func() (openState, error)) error {
 func (d *Daemon) modelParts(stored *store.Store) model.Parts {
 	parts := model.Parts{
 		Config: d.config, Log: d.log, Store: stored, Descriptors: d.descriptors, DataPath: d.dataPath, Fabric: d.startFabric(),
-		Uptime: d.options.Uptime, Problems: d.trouble.problems(), Reserved: d.trouble.unknown,
+		Uptime: d.options.Uptime, Trouble: &model.Trouble{Problems: d.trouble.problems(), Reserved: d.trouble.unknown},
 	}
 	if len(d.trouble.unknown) > 0 {
 		parts.Descriptors = &reserving{d.descriptors, d.trouble.unknown}

@@ -15,6 +15,7 @@
 package model
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -42,10 +43,16 @@ type Parts struct {
 	Fabric      *remote.Fabric
 	Uptime      time.Duration // of the machine; no more than the truth
 
-	// These two are optional.
-	Problems []string // of the daemon itself, for Status
+	Trouble *Trouble // optional
+}
+
+// Trouble is what is wrong with the daemon around a model.
+type Trouble struct {
+	Problems []string // for Status
 	Reserved []string // devices of another state, whose folders must stay
 }
+
+func (m *Model) trouble() *Trouble { return cmp.Or(m.parts.Trouble, new(Trouble)) }
 
 // Model is the daemon's devices and volumes.
 type Model struct {

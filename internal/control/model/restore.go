@@ -81,7 +81,7 @@ func (m *Model) dropLeftovers() {
 	}
 	entries, _ := os.ReadDir(m.config.RunDir)
 	for _, entry := range entries {
-		if _, absent := m.findDevice(entry.Name()); absent != nil && !slices.Contains(m.parts.Reserved, entry.Name()) {
+		if _, absent := m.findDevice(entry.Name()); absent != nil && !slices.Contains(m.trouble().Reserved, entry.Name()) {
 			m.removeFolder(entry.Name())
 		}
 	}

@@ -19,7 +19,7 @@ func (m *Model) Status() *npidv1.GetStatusResponse {
 		Version: version.String(), Uptime: durationpb.New(m.Uptime()), Hostnqn: m.hostNQN, Pollers: uint32(len(m.parts.DataPath.Pollers)),
 		Devices: uint32(len(devices)), MaxDevices: uint32(m.deviceQuota.limit),
 		Volumes: uint32(len(volumes)), MaxVolumes: uint32(m.volumeQuota.limit),
-		Problems: slices.Concat(m.parts.Problems, m.memoryProblems(), problems(devices, volumes)),
+		Problems: slices.Concat(m.trouble().Problems, m.memoryProblems(), problems(devices, volumes)),
 	}
 }
 
