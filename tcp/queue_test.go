@@ -294,9 +294,10 @@ func TestReadsGoOnWhileUnsentDataHoldsThePool(t *testing.T) {
 // load keeps a queue full against a target that allocates nothing.
 type load struct {
 	*rig
-	batch []*transfer
-	data  []byte
-	done  int
+	batch  []*transfer
+	data   []byte
+	done   int
+	shares []*Share // if set, the commands are dealt out among them
 }
 
 func newLoad(t testing.TB, opcode uint8, size, depth int) *load {
@@ -314,8 +315,12 @@ func newLoad(t testing.TB, opcode uint8, size, depth int) *load {
 }
 
 func (l *load) round() {
-	for _, x := range l.batch {
-		l.queue.Submit(&x.Command)
+	for i, x := range l.batch {
+		if l.shares == nil {
+			l.queue.Submit(&x.Command)
+		} else {
+			l.shares[i%len(l.shares)].Submit(&x.Command)
+		}
 	}
 	for l.turn() {
 		for p, ok := l.take(); ok; p, ok = l.take() {
@@ -353,6 +358,22 @@ func BenchmarkQueue(b *testing.B) {
 			const depth = 32
 			l := newLoad(b, opcode, 4096, depth)
 			b.SetBytes(depth * 4096)
+			for b.Loop() {
+				l.round()
+			}
+		})
+	}
+}
+
+// BenchmarkShare is BenchmarkQueue's reads, with no shares and with 8.
+func BenchmarkShare(b *testing.B) {
+	for name, shares := range map[string]int{"queue": 0, "shares": 8} {
+		b.Run(name, func(b *testing.B) {
+			l := newLoad(b, nvme.OpRead, 4096, 32)
+			group := NewGroup(l.queue, GroupEvents{})
+			for range shares {
+				l.shares = append(l.shares, group.NewShare())
+			}
 			for b.Loop() {
 				l.round()
 			}
