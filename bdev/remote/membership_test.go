@@ -53,6 +53,7 @@ func (d *drive) restartFromStore(spec Spec) *drive {
 		d.world.t.Fatal(err)
 	}
 	v := d.world.restart(spec, stored, false)
+	d.world.settle()
 	return d.world.open(v, v)
 }
 
