@@ -87,23 +87,34 @@ func (d *daemon) provision(ctx context.Context, port int, plan deployment) (err 
 		_, err := d.control.GetStatus(ctx, &npidv1.GetStatusRequest{})
 		return err
 	})
-	for i := 0; err == nil && i < len(plan.exports); i++ {
-		e, device := plan.exports[i], i/(1+plan.extraVolumes)
-		volume := rig.Volume(e.id().String())
-		volume.Connection = &npidv1.Connection{Paths: []string{fmt.Sprintf("127.0.0.1:%d", port)}, Subnqn: e.nqn}
-		if plan.tls {
-			volume.Connection.Tls = &npidv1.Tls{Key: tlsKey}
-		}
-		if device < len(d.paths) {
-			_, err = d.control.AttachVolume(ctx, &npidv1.AttachVolumeRequest{Device: fmt.Sprint("pf0vf", device), Volume: volume})
-			continue
-		}
-		d.paths = append(d.paths, d.devicePath(device))
-		_, err = d.control.CreateDevice(ctx, &npidv1.CreateDeviceRequest{
-			Spec: &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_Pcie{Pcie: &npidv1.PcieSpec{VirtualId: uint32(device)}}}, Volume: volume,
-		})
+	if err != nil {
+		return err
 	}
-	return err
+	devices := slices.Collect(slices.Chunk(plan.exports, 1+plan.extraVolumes))
+	for i := range devices {
+		d.paths = append(d.paths, d.devicePath(i))
+	}
+	return severalAtOnce(len(devices), func(i int) error {
+		_, err := d.control.CreateDevice(ctx, &npidv1.CreateDeviceRequest{
+			Spec:   &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_Pcie{Pcie: &npidv1.PcieSpec{VirtualId: uint32(i)}}},
+			Volume: devices[i][0].spec(port, plan.tls),
+		})
+		for _, e := range devices[i][1:] {
+			if err == nil {
+				_, err = d.control.AttachVolume(ctx, &npidv1.AttachVolumeRequest{Device: fmt.Sprint("pf0vf", i), Volume: e.spec(port, plan.tls)})
+			}
+		}
+		return err
+	})
+}
+
+func (e export) spec(port int, tls bool) *npidv1.VolumeSpec {
+	volume := rig.Volume(e.id().String())
+	volume.Connection = &npidv1.Connection{Paths: []string{fmt.Sprintf("127.0.0.1:%d", port)}, Subnqn: e.nqn}
+	if tls {
+		volume.Connection.Tls = &npidv1.Tls{Key: tlsKey}
+	}
+	return volume
 }
 
 func (d *daemon) busyTime(ctx context.Context) (busy time.Duration, err error) {

@@ -28,7 +28,7 @@ type export struct {
 }
 
 func (e export) id() uuid.UUID {
-	return uuid.NewSHA1(uuid.NameSpaceOID, fmt.Append(nil, e.nqn, e.nsid))
+	return uuid.NewSHA1(uuid.NameSpaceOID, fmt.Appendf(nil, "%s/%d", e.nqn, e.nsid))
 }
 
 // addSubsystem may be called on any goroutine but the poller's.

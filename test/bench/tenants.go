@@ -113,7 +113,7 @@ func (s *subject) attachAll(ctx context.Context, paths []string, options guestOp
 	return guests, err
 }
 
-// severalAtOnce is for steps that mostly wait, since SPDK looks for messages only every few milliseconds.
+// severalAtOnce is for steps that mostly wait: npid for its state file, and SPDK for its next look at a socket.
 func severalAtOnce(count int, step func(i int) error) error {
 	var group errgroup.Group
 	group.SetLimit(32)
