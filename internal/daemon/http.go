@@ -7,14 +7,12 @@ import (
 	"net/http/pprof"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"go.uber.org/zap"
 	"golang.org/x/sync/singleflight"
 )
 
 const (
 	healthTimeout = 5 * time.Second
-	maxScrapes    = 4
 )
 
 func (d *Daemon) listenHTTP() (err error) {
@@ -34,10 +32,8 @@ func (d *Daemon) serveHTTP() {
 	}
 	errorLog := zap.NewStdLog(d.log)
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(d.metrics, promhttp.HandlerOpts{
-		ErrorLog: errorLog, ErrorHandling: promhttp.ContinueOnError, MaxRequestsInFlight: maxScrapes,
-		DisableCompression: isLocal(d.httpListener.Addr()), // Without a network it only costs CPU time.
-	}))
+	compress := !isLocal(d.httpListener.Addr()) // Without a network it only costs CPU time.
+	mux.Handle("GET /metrics", d.metrics.Handler(errorLog, compress))
 	mux.HandleFunc("GET /healthz", d.answerHealth)
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
 		select {

@@ -16,7 +16,7 @@ type Daemon struct {
 
 // WatchDaemon has each scrape call read.
 func (r *Registry) WatchDaemon(read func() Daemon) {
-	r.registerer.MustRegister(collector(func(s scrape) {
+	r.few.MustRegister(collector(func(s scrape) {
 		d := read()
 		s.gauge(configFallback, one(d.ConfigFallback))
 		s.gauge(stateInMemory, one(d.StateInMemory))

@@ -44,7 +44,8 @@ type Volume struct {
 // Registry is all of a daemon's metrics.
 type Registry struct {
 	prometheus.Gatherer
-	registerer  prometheus.Registerer
+	few         *prometheus.Registry // the series whose number does not grow with the volumes
+	dataPath    collector            // the others
 	calls       *prometheus.CounterVec
 	callSeconds *prometheus.HistogramVec
 }
@@ -53,7 +54,12 @@ type Registry struct {
 func New(devices func() []Device, pollers func() []datapath.PollerStats) *Registry {
 	registry := prometheus.NewRegistry()
 	r := &Registry{
-		Gatherer: registry, registerer: registry,
+		few: registry,
+		dataPath: func(s scrape) {
+			s.gauge(buildInfo, 1, version.String(), xts.Implementation())
+			s.devices(devices())
+			s.pollers(pollers())
+		},
 		calls: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "npid_grpc_requests_total", Help: "gRPC calls that have ended.",
 		}, []string{"service", "method", "code"}),
@@ -62,13 +68,8 @@ func New(devices func() []Device, pollers func() []datapath.PollerStats) *Regist
 			Buckets: prometheus.ExponentialBuckets(0.001, 4, 9),
 		}, []string{"service", "method"}),
 	}
-	registry.MustRegister(
-		r.calls, r.callSeconds, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
-		collector(func(s scrape) {
-			s.gauge(buildInfo, 1, version.String(), xts.Implementation())
-			s.devices(devices())
-			s.pollers(pollers())
-		}))
+	registry.MustRegister(r.calls, r.callSeconds, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	r.Gatherer = r.gatherer(false)
 	return r
 }
 
@@ -80,34 +81,4 @@ func (r *Registry) CountCall(service, method, code string) {
 // TimeCall records how long a unary call took.
 func (r *Registry) TimeCall(service, method string, took time.Duration) {
 	r.callSeconds.WithLabelValues(service, method).Observe(took.Seconds())
-}
-
-// collector describes nothing in advance, since that would take a scrape.
-type collector func(scrape)
-
-func (collector) Describe(chan<- *prometheus.Desc)       {}
-func (c collector) Collect(out chan<- prometheus.Metric) { c(out) }
-
-type scrape chan<- prometheus.Metric
-
-func (s scrape) gauge(desc *prometheus.Desc, value float64, labels ...string) {
-	s <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
-}
-
-func (s scrape) counter(desc *prometheus.Desc, value float64, labels ...string) {
-	s <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, value, labels...)
-}
-
-// state has a series for every state, of which the present one is 1.
-func (s scrape) state(desc *prometheus.Desc, states []string, present string, labels ...string) {
-	for _, state := range states {
-		s.gauge(desc, one(state == present), append(labels, state)...)
-	}
-}
-
-func one(when bool) float64 {
-	if when {
-		return 1
-	}
-	return 0
 }

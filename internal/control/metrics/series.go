@@ -4,16 +4,10 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"github.com/npid-project/npid/bdev/remote"
 	"github.com/npid-project/npid/internal/control/datapath"
 	"github.com/npid-project/npid/nvmf"
 )
-
-func describe(name, labels, help string) *prometheus.Desc {
-	return prometheus.NewDesc("npid_"+name, help, strings.Fields(labels), nil)
-}
 
 var (
 	deviceStates = []string{"waiting", "connected", "active", "failed"}
@@ -112,7 +106,7 @@ func (s scrape) volume(v Volume, labels ...string) {
 		name := strings.ToValidUTF8(path.Name(), "?")
 		s.gauge(pathUp, one(path.State == remote.PathLive), append(labels, name)...)
 		s.counter(pathReconnects, float64(path.Reconnects), append(labels, name)...)
-		if path.State == remote.PathLive {
+		if path.State == remote.PathLive && !s.brief {
 			s.gauge(pathANA, 1, append(labels, name, path.ANA.String())...)
 		}
 	}
@@ -131,14 +125,11 @@ func (s scrape) operation(stats *nvmf.OperationStats, labels ...string) {
 	s.counter(volumeOperations, float64(stats.Commands), labels...)
 	s.counter(volumeBytes, float64(stats.Bytes), labels...)
 	s.counter(volumeErrors, float64(stats.Errors), labels...)
-	s.counter(volumeWaiting, (stats.Time - stats.AtTarget).Seconds(), labels...)
-	s.counter(volumeAtTarget, stats.AtTarget.Seconds(), labels...)
-	buckets, below := make(map[float64]uint64, nvmf.LatencyBuckets), uint64(0)
-	for bucket, count := range stats.Latency[:nvmf.LatencyBuckets-1] {
-		below += count
-		buckets[nvmf.LatencyBound(bucket).Seconds()] = below
+	if !s.brief {
+		s.counter(volumeWaiting, (stats.Time - stats.AtTarget).Seconds(), labels...)
 	}
-	s <- prometheus.MustNewConstHistogram(volumeLatency, stats.Commands, stats.Time.Seconds(), buckets, labels...)
+	s.counter(volumeAtTarget, stats.AtTarget.Seconds(), labels...)
+	s.latency(volumeLatency, stats, !s.brief, labels)
 }
 
 func (s scrape) pollers(pollers []datapath.PollerStats) {
