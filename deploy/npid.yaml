@@ -66,6 +66,8 @@
 #  layout: plain64
 #  deallocate: false
 #  write_through: false
+#  flush_interval: 1s
+#  fail_flush_after_loss: false
 #  multipath: failover
 #  attach_timeout: 10s
 #  io_timeout: 27s

@@ -61,6 +61,7 @@ func (c *Config) check(files namedFiles) error {
 	k.oneOf("devices.doorbells", &c.Devices.Doorbells, "auto", "trapped", "mapped")
 	between(k, "volumes.max", c.Volumes.Max, 1, 65536)
 	between(k, "volumes.attach_timeout", c.Volumes.AttachTimeout, time.Millisecond, time.Hour)
+	between(k, "volumes.flush_interval", c.Volumes.FlushInterval, 0, time.Hour)
 	between(k, "volumes.io_timeout", c.Volumes.IOTimeout, time.Millisecond, 24*time.Hour)
 	between(k, "drain_timeout", c.DrainTimeout, 0, time.Minute)
 

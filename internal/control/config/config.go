@@ -124,6 +124,9 @@ type Volumes struct {
 	Multipath     remote.Policy `yaml:"multipath"`
 	AttachTimeout time.Duration `yaml:"attach_timeout"`
 	IOTimeout     time.Duration `yaml:"io_timeout"`
+	// FlushInterval is zero for no background flushes.
+	FlushInterval      time.Duration `yaml:"flush_interval"`
+	FailFlushAfterLoss bool          `yaml:"fail_flush_after_loss"`
 }
 
 // Port is a storage interface to set up.
@@ -175,7 +178,7 @@ func Default() *Config {
 		Accel:        Accel{Driver: DriverInline, Threshold: 32 << 10, Workers: 1},
 		Keys:         Keys{Storage: StorageWrapped, MasterKeyFile: defaultMasterKeyFile()},
 		Devices:      Devices{Max: 256, Transport: TransportVFIOUser, MaxQueues: 16, Doorbells: "auto"},
-		Volumes:      Volumes{Max: 1024, AttachTimeout: 10 * time.Second, IOTimeout: remote.DefaultIOTimeout},
+		Volumes:      Volumes{Max: 1024, AttachTimeout: 10 * time.Second, IOTimeout: remote.DefaultIOTimeout, FlushInterval: time.Second},
 		QMP:          QMP{Timeout: 15 * time.Second},
 		DrainTimeout: 2 * time.Second,
 	}

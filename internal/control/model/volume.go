@@ -41,6 +41,7 @@ func (m *Model) remoteSpec(v *volume, record store.Volume, own config.Connection
 		ID: v.id, HostNQN: connection.Hostnqn, SubNQN: connection.Subnqn,
 		Discovery: endpoints(connection.Discovery), Paths: endpoints(connection.Paths), Disabled: endpoints(record.Disabled),
 		Policy: policies[connection.Multipath], IOTimeout: m.config.Volumes.IOTimeout, WriteThrough: m.config.Volumes.WriteThrough,
+		FlushInterval: m.config.Volumes.FlushInterval, FailFlushAfterLoss: m.config.Volumes.FailFlushAfterLoss,
 		Settings: func(target remote.Target) remote.Settings { return m.config.Fabric.Settings(target, own) },
 		Changed:  func(opened *remote.Volume) { m.remoteChanged(v, opened) },
 		Intents:  v.intents,
