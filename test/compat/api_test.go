@@ -29,6 +29,10 @@ var internalMoves = map[string]string{
 	"internal/store":         "internal/control/store",
 }
 
+// newCall matches a call that a gRPC service has gained. That adds a method to its generated client
+// interface, which gRPC counts as no break: a mock must embed the interface, as a server must.
+var newCall = regexp.MustCompile(`^- \./proto/[\w/]+\.\w+Client\.\w+: added$`)
+
 // apidiff takes every type that has changed its package for a new one. So a
 // complaint is dropped if only a moved type's name differs, and what apidiff
 // then leaves out, the members and constants of such types, is compared here.
@@ -37,7 +41,7 @@ func TestExportedGoNames(t *testing.T) {
 	present := api(exports.Load(t, tree))
 	rig.ForEachRelease(t, func(t *testing.T, release rig.Release) {
 		for line := range strings.Lines(apidiff(t, release.Source(t), tree)) {
-			if line = strings.TrimSpace(line); !present.onlyMoved(line) {
+			if line = strings.TrimSpace(line); !present.onlyMoved(line) && !newCall.MatchString(line) {
 				t.Error(line)
 			}
 		}
