@@ -21,7 +21,7 @@ type bootWait struct {
 // Firmware is a host that has left interrupts as they were at power-on. Other drivers do not wait.
 func (f *Function) waitsForBootVolume() bool {
 	if f.config.BootVolumeReady == nil || f.host.AlwaysBusMaster || f.host.Doorbells != nil ||
-		f.configWord(configMSIXControl)&msixEnable != 0 || f.configWord(configCommand)&commandNoINTx != 0 {
+		f.usesMessages() || f.configWord(configCommand)&commandNoINTx != 0 {
 		return false
 	}
 	if f.boot != nil {
