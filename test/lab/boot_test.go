@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/npid-project/npid/internal/host"
+	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 	"github.com/npid-project/npid/test/internal/rig"
 )
 
@@ -39,7 +40,14 @@ func TestSeaBIOSBootsFromAnEncryptedVolume(t *testing.T) {
 	device := daemon.CreateDevice(t, rig.Function(0))
 	daemon.AttachOverSMA(t, device, volume.id, target.listen(t, 1))
 
-	const greeting = "booted from npid"
+	writeBootSector(t, device)
+	bootFirmware(t, device)
+}
+
+const greeting = "booted from npid"
+
+func writeBootSector(t *testing.T, device *npidv1.Device) {
+	t.Helper()
 	image := make([]byte, 1024)
 	copy(image, bootSector)
 	copy(image[510:], "\x55\xaa"+greeting)
@@ -50,7 +58,10 @@ func TestSeaBIOSBootsFromAnEncryptedVolume(t *testing.T) {
 	must(t, err)
 	must(t, disk.WriteAt(ctx, image, 0))
 	must(t, controller.Close(ctx))
+}
 
+func bootFirmware(t *testing.T, device *npidv1.Device) {
+	t.Helper()
 	qemu := append(vfioUserDevice(device.GetPath()), "-device", "isa-debug-exit,iobase=0xf4")
 	t.Setenv("GUEST_SECONDS", "90")
 	console, err := exec.Command("bin/qemu", qemu...).CombinedOutput()
