@@ -141,8 +141,10 @@ func (q *Queue) Abandon(c *Command) (withdrawn bool) {
 		q.poller.Defer(&q.job)
 	default:
 		s.abandoned = true
-		if s.direction == toController && !s.answered && !s.withheld && s.needsBounce() && !(q.pool.HasSpare(s.size) && q.bounce(s)) {
-			q.withhold(s)
+		if s.direction == toController && !s.answered && !s.withheld && s.needsBounce() {
+			if !q.pool.HasSpare(s.size) || !q.bounce(s) {
+				q.withhold(s)
+			}
 		}
 		q.quiesce(s)
 		return false

@@ -46,7 +46,8 @@ func (g *Group) check() {
 	least := max(g.depth/leastDepthFraction, 1)
 	allowance := min(max(slowDepths*g.depth/max(throttled, 1), least), g.depth)
 	demand := 0
-	for s, next := g.active.Front(), (*Share)(nil); s != nil; s = next {
+	var next *Share
+	for s := g.active.Front(); s != nil; s = next {
 		switch next = s.activeNode.Next(); {
 		case !s.slow:
 			s.limit = g.depth
