@@ -92,6 +92,9 @@
 #      # Too short a fence_time can corrupt data. Leave it out unless you know
 #      # how soon this target ends the commands of a lost connection.
 #      fence_time: 20s
+#      # Admits paths whose serial number or controller id says that they lead
+#      # to another target. With a copy of the target, that corrupts data.
+#      trust_paths: false
 #      auth:
 #        host_secret_file: /etc/npid/host.secret
 #        controller_secret_file: /etc/npid/array.secret
