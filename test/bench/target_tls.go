@@ -33,7 +33,7 @@ const (
 	groupX25519                                            = 0x1d
 )
 
-// tlsServer is as much of TLS 1.3 as two known clients need, since crypto/tls has no external pre-shared keys.
+// tlsServer is as much of TLS 1.3 as npid needs, since crypto/tls has no external pre-shared keys.
 // It does not check the client's binder or Finished: one with a wrong key fails at its first record.
 type tlsServer struct {
 	records    input

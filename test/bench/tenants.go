@@ -42,7 +42,7 @@ func tenantRows() (list []row) {
 			list = append(list, row{
 				name:    fmt.Sprintf("vm%d-%s-qd%d-%dus%s", at.tenants, pattern, depth, delay.Microseconds(), suffix),
 				shape:   shape{ioBytes: blockBytes, depth: depth, writePercent: 100 * i, delay: delay},
-				prepare: at.prepare, stretch: stretch,
+				prepare: at.prepare(), stretch: stretch,
 			})
 		}
 	}
@@ -58,10 +58,14 @@ func tenantRows() (list []row) {
 	add(site{tenants: 32, tls: true}, "-tls", 4, networkDelay, 1)
 	add(site{tenants: 1}, "", 1, networkDelay, 1)
 	paced := shape{ioBytes: blockBytes, depth: 1, delay: networkDelay, interval: time.Millisecond}
-	return append(list, row{"vm1-1000-iops", paced, site{tenants: 1}.prepare, 4})
+	return append(list, row{"vm1-1000-iops", paced, site{tenants: 1}.prepare(), 4})
 }
 
-func (at site) prepare(b *bench, ctx context.Context, s shape) (contenders []contender, err error) {
+func (at site) prepare() func(*bench, context.Context, shape) ([]contender, error) {
+	return func(b *bench, ctx context.Context, s shape) ([]contender, error) { return b.manyTenants(ctx, at, s) }
+}
+
+func (b *bench) manyTenants(ctx context.Context, at site, s shape) (contenders []contender, err error) {
 	at.tenants = b.shrunk(at.tenants)
 	if b.fleet.site != at {
 		b.fleet.undo.unwind(0)

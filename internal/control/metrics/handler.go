@@ -30,7 +30,7 @@ func (r *Registry) Handler(errorLog promhttp.Logger, compress bool) http.Handler
 			http.Error(w, "too many scrapes at once; try again later", http.StatusServiceUnavailable)
 			return
 		}
-		format := expfmt.Negotiate(request.Header)
+		format := expfmt.NegotiateAccept(request.Header, expfmt.DefaultAcceptedFormats()...)
 		if format.FormatType() != expfmt.TypeTextPlain {
 			options := promhttp.HandlerOpts{ErrorLog: errorLog, ErrorHandling: promhttp.ContinueOnError, DisableCompression: !compress}
 			promhttp.HandlerFor(r.gatherer(detail == "brief"), options).ServeHTTP(w, request)
