@@ -320,7 +320,7 @@ func (PathState) EnumDescriptor() ([]byte, []int) {
 // An AES-XTS key. No reply holds one.
 type Key struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The data key: 32 or 64 hexadecimal digits.
+	// The data key: 16 or 32 bytes, in hexadecimal or padded base64.
 	Key string `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
 	// The tweak key: as long as key, and different from it.
 	Key2          string `protobuf:"bytes,2,opt,name=key2,proto3" json:"key2,omitempty"`
@@ -375,9 +375,14 @@ func (x *Key) GetKey2() string {
 type Encryption struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Only in requests.
-	Key           *Key        `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
-	Layout        TweakLayout `protobuf:"varint,2,opt,name=layout,proto3,enum=npid.v1.TweakLayout" json:"layout,omitempty"`
-	KeyStorage    KeyStorage  `protobuf:"varint,3,opt,name=key_storage,json=keyStorage,proto3,enum=npid.v1.KeyStorage" json:"key_storage,omitempty"`
+	Key        *Key        `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	Layout     TweakLayout `protobuf:"varint,2,opt,name=layout,proto3,enum=npid.v1.TweakLayout" json:"layout,omitempty"`
+	KeyStorage KeyStorage  `protobuf:"varint,3,opt,name=key_storage,json=keyStorage,proto3,enum=npid.v1.KeyStorage" json:"key_storage,omitempty"`
+	// In place of key: where a key service holds it, as "SERVICE:PATH" or "SERVICE:PATH#FIELD".
+	// The daemon stores this reference, and never the key.
+	KeyRef string `protobuf:"bytes,10,opt,name=key_ref,json=keyRef,proto3" json:"key_ref,omitempty"`
+	// Only in requests. If set, a key with another check value is refused. Its first 8 digits or more will do.
+	KeyCheck      string `protobuf:"bytes,11,opt,name=key_check,json=keyCheck,proto3" json:"key_check,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -431,6 +436,20 @@ func (x *Encryption) GetKeyStorage() KeyStorage {
 		return x.KeyStorage
 	}
 	return KeyStorage_KEY_STORAGE_UNSPECIFIED
+}
+
+func (x *Encryption) GetKeyRef() string {
+	if x != nil {
+		return x.KeyRef
+	}
+	return ""
+}
+
+func (x *Encryption) GetKeyCheck() string {
+	if x != nil {
+		return x.KeyCheck
+	}
+	return ""
 }
 
 // DH-HMAC-CHAP. The secrets are in the "DHHC-1:" form, and no reply holds them.
@@ -862,7 +881,11 @@ type Volume struct {
 	// The connections to its discovery controllers.
 	Discovery []*Path `protobuf:"bytes,12,rep,name=discovery,proto3" json:"discovery,omitempty"`
 	// Writes of unknown fate that may still land. I/O that overlaps them waits.
-	Fences        uint32 `protobuf:"varint,13,opt,name=fences,proto3" json:"fences,omitempty"`
+	Fences uint32 `protobuf:"varint,13,opt,name=fences,proto3" json:"fences,omitempty"`
+	// Identifies its key without revealing it. Empty if it is not encrypted.
+	KeyCheck string `protobuf:"bytes,30,opt,name=key_check,json=keyCheck,proto3" json:"key_check,omitempty"`
+	// Signs that it has the wrong key or layout, or that its key service has lost its key.
+	Warnings      []string `protobuf:"bytes,31,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -988,6 +1011,20 @@ func (x *Volume) GetFences() uint32 {
 	return 0
 }
 
+func (x *Volume) GetKeyCheck() string {
+	if x != nil {
+		return x.KeyCheck
+	}
+	return ""
+}
+
+func (x *Volume) GetWarnings() []string {
+	if x != nil {
+		return x.Warnings
+	}
+	return nil
+}
+
 var File_npid_v1_volume_proto protoreflect.FileDescriptor
 
 const file_npid_v1_volume_proto_rawDesc = "" +
@@ -995,13 +1032,16 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"\x14npid/v1/volume.proto\x12\anpid.v1\x1a\x14npid/v1/limits.proto\"5\n" +
 	"\x03Key\x12\x15\n" +
 	"\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01R\x03key\x12\x17\n" +
-	"\x04key2\x18\x02 \x01(\tB\x03\x80\x01\x01R\x04key2\"\x90\x01\n" +
+	"\x04key2\x18\x02 \x01(\tB\x03\x80\x01\x01R\x04key2\"\xc6\x01\n" +
 	"\n" +
 	"Encryption\x12\x1e\n" +
 	"\x03key\x18\x01 \x01(\v2\f.npid.v1.KeyR\x03key\x12,\n" +
 	"\x06layout\x18\x02 \x01(\x0e2\x14.npid.v1.TweakLayoutR\x06layout\x124\n" +
 	"\vkey_storage\x18\x03 \x01(\x0e2\x13.npid.v1.KeyStorageR\n" +
-	"keyStorage\"h\n" +
+	"keyStorage\x12\x17\n" +
+	"\akey_ref\x18\n" +
+	" \x01(\tR\x06keyRef\x12\x1b\n" +
+	"\tkey_check\x18\v \x01(\tR\bkeyCheck\"h\n" +
 	"\x0eAuthentication\x12$\n" +
 	"\vhost_secret\x18\x01 \x01(\tB\x03\x80\x01\x01R\n" +
 	"hostSecret\x120\n" +
@@ -1050,7 +1090,7 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"last_error\x18\x04 \x01(\tR\tlastError\x12\x1e\n" +
 	"\n" +
 	"reconnects\x18\x05 \x01(\x04R\n" +
-	"reconnects\"\xa7\x03\n" +
+	"reconnects\"\xe0\x03\n" +
 	"\x06Volume\x12'\n" +
 	"\x04spec\x18\x01 \x01(\v2\x13.npid.v1.VolumeSpecR\x04spec\x12\x16\n" +
 	"\x06device\x18\x02 \x01(\tR\x06device\x12\x12\n" +
@@ -1067,7 +1107,9 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	" \x03(\v2\r.npid.v1.PathR\x05paths\x12'\n" +
 	"\x06limits\x18\v \x01(\v2\x0f.npid.v1.LimitsR\x06limits\x12+\n" +
 	"\tdiscovery\x18\f \x03(\v2\r.npid.v1.PathR\tdiscovery\x12\x16\n" +
-	"\x06fences\x18\r \x01(\rR\x06fences*\x9c\x01\n" +
+	"\x06fences\x18\r \x01(\rR\x06fences\x12\x1b\n" +
+	"\tkey_check\x18\x1e \x01(\tR\bkeyCheck\x12\x1a\n" +
+	"\bwarnings\x18\x1f \x03(\tR\bwarnings*\x9c\x01\n" +
 	"\x0fMultipathPolicy\x12 \n" +
 	"\x1cMULTIPATH_POLICY_UNSPECIFIED\x10\x00\x12\x1d\n" +
 	"\x19MULTIPATH_POLICY_FAILOVER\x10\x01\x12 \n" +
