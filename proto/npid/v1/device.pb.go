@@ -433,12 +433,85 @@ func (x *TcpSpec) GetHosts() []string {
 	return nil
 }
 
+// A virtio-blk disk, served over vhost-user. It takes one volume.
+type VirtioBlkSpec struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The N of its name, "virtioN", and its slot if the daemon plugs devices into QEMU.
+	PhysicalId uint32 `protobuf:"varint,1,opt,name=physical_id,json=physicalId,proto3" json:"physical_id,omitempty"`
+	// The most request queues that the host may use. 0 takes the daemon's default.
+	MaxQueues uint32 `protobuf:"varint,2,opt,name=max_queues,json=maxQueues,proto3" json:"max_queues,omitempty"`
+	// As in PcieSpec.
+	Owner         string `protobuf:"bytes,3,opt,name=owner,proto3" json:"owner,omitempty"`
+	Group         string `protobuf:"bytes,4,opt,name=group,proto3" json:"group,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *VirtioBlkSpec) Reset() {
+	*x = VirtioBlkSpec{}
+	mi := &file_npid_v1_device_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *VirtioBlkSpec) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*VirtioBlkSpec) ProtoMessage() {}
+
+func (x *VirtioBlkSpec) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_device_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use VirtioBlkSpec.ProtoReflect.Descriptor instead.
+func (*VirtioBlkSpec) Descriptor() ([]byte, []int) {
+	return file_npid_v1_device_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *VirtioBlkSpec) GetPhysicalId() uint32 {
+	if x != nil {
+		return x.PhysicalId
+	}
+	return 0
+}
+
+func (x *VirtioBlkSpec) GetMaxQueues() uint32 {
+	if x != nil {
+		return x.MaxQueues
+	}
+	return 0
+}
+
+func (x *VirtioBlkSpec) GetOwner() string {
+	if x != nil {
+		return x.Owner
+	}
+	return ""
+}
+
+func (x *VirtioBlkSpec) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
 type DeviceSpec struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Kind:
 	//
 	//	*DeviceSpec_Pcie
 	//	*DeviceSpec_Tcp
+	//	*DeviceSpec_VirtioBlk
 	Kind          isDeviceSpec_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -446,7 +519,7 @@ type DeviceSpec struct {
 
 func (x *DeviceSpec) Reset() {
 	*x = DeviceSpec{}
-	mi := &file_npid_v1_device_proto_msgTypes[2]
+	mi := &file_npid_v1_device_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -458,7 +531,7 @@ func (x *DeviceSpec) String() string {
 func (*DeviceSpec) ProtoMessage() {}
 
 func (x *DeviceSpec) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_device_proto_msgTypes[2]
+	mi := &file_npid_v1_device_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -471,7 +544,7 @@ func (x *DeviceSpec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeviceSpec.ProtoReflect.Descriptor instead.
 func (*DeviceSpec) Descriptor() ([]byte, []int) {
-	return file_npid_v1_device_proto_rawDescGZIP(), []int{2}
+	return file_npid_v1_device_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *DeviceSpec) GetKind() isDeviceSpec_Kind {
@@ -499,6 +572,15 @@ func (x *DeviceSpec) GetTcp() *TcpSpec {
 	return nil
 }
 
+func (x *DeviceSpec) GetVirtioBlk() *VirtioBlkSpec {
+	if x != nil {
+		if x, ok := x.Kind.(*DeviceSpec_VirtioBlk); ok {
+			return x.VirtioBlk
+		}
+	}
+	return nil
+}
+
 type isDeviceSpec_Kind interface {
 	isDeviceSpec_Kind()
 }
@@ -511,14 +593,20 @@ type DeviceSpec_Tcp struct {
 	Tcp *TcpSpec `protobuf:"bytes,2,opt,name=tcp,proto3,oneof"`
 }
 
+type DeviceSpec_VirtioBlk struct {
+	VirtioBlk *VirtioBlkSpec `protobuf:"bytes,3,opt,name=virtio_blk,json=virtioBlk,proto3,oneof"`
+}
+
 func (*DeviceSpec_Pcie) isDeviceSpec_Kind() {}
 
 func (*DeviceSpec_Tcp) isDeviceSpec_Kind() {}
 
+func (*DeviceSpec_VirtioBlk) isDeviceSpec_Kind() {}
+
 // What a host sees as one drive.
 type Device struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "pf0vf1" for a function, and the NQN for a TCP subsystem.
+	// "pf0vf1" for a function, "virtio0" for a virtio-blk disk, and the NQN for a TCP subsystem.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Its name in the SMA service. Every "device" field here takes either.
 	Handle string `protobuf:"bytes,2,opt,name=handle,proto3" json:"handle,omitempty"`
@@ -542,7 +630,7 @@ type Device struct {
 
 func (x *Device) Reset() {
 	*x = Device{}
-	mi := &file_npid_v1_device_proto_msgTypes[3]
+	mi := &file_npid_v1_device_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -554,7 +642,7 @@ func (x *Device) String() string {
 func (*Device) ProtoMessage() {}
 
 func (x *Device) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_device_proto_msgTypes[3]
+	mi := &file_npid_v1_device_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -567,7 +655,7 @@ func (x *Device) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Device.ProtoReflect.Descriptor instead.
 func (*Device) Descriptor() ([]byte, []int) {
-	return file_npid_v1_device_proto_rawDescGZIP(), []int{3}
+	return file_npid_v1_device_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Device) GetName() string {
@@ -674,11 +762,20 @@ const file_npid_v1_device_proto_rawDesc = "" +
 	"\x06subnqn\x18\x01 \x01(\tR\x06subnqn\x12\x1c\n" +
 	"\tlisteners\x18\x02 \x03(\tR\tlisteners\x12$\n" +
 	"\x0eallow_any_host\x18\x03 \x01(\bR\fallowAnyHost\x12\x14\n" +
-	"\x05hosts\x18\x04 \x03(\tR\x05hosts\"c\n" +
+	"\x05hosts\x18\x04 \x03(\tR\x05hosts\"{\n" +
+	"\rVirtioBlkSpec\x12\x1f\n" +
+	"\vphysical_id\x18\x01 \x01(\rR\n" +
+	"physicalId\x12\x1d\n" +
+	"\n" +
+	"max_queues\x18\x02 \x01(\rR\tmaxQueues\x12\x14\n" +
+	"\x05owner\x18\x03 \x01(\tR\x05owner\x12\x14\n" +
+	"\x05group\x18\x04 \x01(\tR\x05group\"\x9c\x01\n" +
 	"\n" +
 	"DeviceSpec\x12'\n" +
 	"\x04pcie\x18\x01 \x01(\v2\x11.npid.v1.PcieSpecH\x00R\x04pcie\x12$\n" +
-	"\x03tcp\x18\x02 \x01(\v2\x10.npid.v1.TcpSpecH\x00R\x03tcpB\x06\n" +
+	"\x03tcp\x18\x02 \x01(\v2\x10.npid.v1.TcpSpecH\x00R\x03tcp\x127\n" +
+	"\n" +
+	"virtio_blk\x18\x03 \x01(\v2\x16.npid.v1.VirtioBlkSpecH\x00R\tvirtioBlkB\x06\n" +
 	"\x04kind\"\xc6\x02\n" +
 	"\x06Device\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
@@ -729,17 +826,18 @@ func file_npid_v1_device_proto_rawDescGZIP() []byte {
 }
 
 var file_npid_v1_device_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_npid_v1_device_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_npid_v1_device_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_npid_v1_device_proto_goTypes = []any{
-	(Transport)(0),     // 0: npid.v1.Transport
-	(Doorbells)(0),     // 1: npid.v1.Doorbells
-	(Interrupts)(0),    // 2: npid.v1.Interrupts
-	(DeviceState)(0),   // 3: npid.v1.DeviceState
-	(*PcieSpec)(nil),   // 4: npid.v1.PcieSpec
-	(*TcpSpec)(nil),    // 5: npid.v1.TcpSpec
-	(*DeviceSpec)(nil), // 6: npid.v1.DeviceSpec
-	(*Device)(nil),     // 7: npid.v1.Device
-	(*Limits)(nil),     // 8: npid.v1.Limits
+	(Transport)(0),        // 0: npid.v1.Transport
+	(Doorbells)(0),        // 1: npid.v1.Doorbells
+	(Interrupts)(0),       // 2: npid.v1.Interrupts
+	(DeviceState)(0),      // 3: npid.v1.DeviceState
+	(*PcieSpec)(nil),      // 4: npid.v1.PcieSpec
+	(*TcpSpec)(nil),       // 5: npid.v1.TcpSpec
+	(*VirtioBlkSpec)(nil), // 6: npid.v1.VirtioBlkSpec
+	(*DeviceSpec)(nil),    // 7: npid.v1.DeviceSpec
+	(*Device)(nil),        // 8: npid.v1.Device
+	(*Limits)(nil),        // 9: npid.v1.Limits
 }
 var file_npid_v1_device_proto_depIdxs = []int32{
 	0, // 0: npid.v1.PcieSpec.transport:type_name -> npid.v1.Transport
@@ -747,14 +845,15 @@ var file_npid_v1_device_proto_depIdxs = []int32{
 	2, // 2: npid.v1.PcieSpec.interrupts:type_name -> npid.v1.Interrupts
 	4, // 3: npid.v1.DeviceSpec.pcie:type_name -> npid.v1.PcieSpec
 	5, // 4: npid.v1.DeviceSpec.tcp:type_name -> npid.v1.TcpSpec
-	6, // 5: npid.v1.Device.spec:type_name -> npid.v1.DeviceSpec
-	3, // 6: npid.v1.Device.state:type_name -> npid.v1.DeviceState
-	8, // 7: npid.v1.Device.limits:type_name -> npid.v1.Limits
-	8, // [8:8] is the sub-list for method output_type
-	8, // [8:8] is the sub-list for method input_type
-	8, // [8:8] is the sub-list for extension type_name
-	8, // [8:8] is the sub-list for extension extendee
-	0, // [0:8] is the sub-list for field type_name
+	6, // 5: npid.v1.DeviceSpec.virtio_blk:type_name -> npid.v1.VirtioBlkSpec
+	7, // 6: npid.v1.Device.spec:type_name -> npid.v1.DeviceSpec
+	3, // 7: npid.v1.Device.state:type_name -> npid.v1.DeviceState
+	9, // 8: npid.v1.Device.limits:type_name -> npid.v1.Limits
+	9, // [9:9] is the sub-list for method output_type
+	9, // [9:9] is the sub-list for method input_type
+	9, // [9:9] is the sub-list for extension type_name
+	9, // [9:9] is the sub-list for extension extendee
+	0, // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_npid_v1_device_proto_init() }
@@ -764,9 +863,10 @@ func file_npid_v1_device_proto_init() {
 	}
 	file_npid_v1_limits_proto_init()
 	file_npid_v1_device_proto_msgTypes[0].OneofWrappers = []any{}
-	file_npid_v1_device_proto_msgTypes[2].OneofWrappers = []any{
+	file_npid_v1_device_proto_msgTypes[3].OneofWrappers = []any{
 		(*DeviceSpec_Pcie)(nil),
 		(*DeviceSpec_Tcp)(nil),
+		(*DeviceSpec_VirtioBlk)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -774,7 +874,7 @@ func file_npid_v1_device_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_npid_v1_device_proto_rawDesc), len(file_npid_v1_device_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   4,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -21,7 +21,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// A virtio-blk function. npid has none, and decodes this only to refuse it by name.
+// A virtio-blk function.
 type DeviceParameters struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	PhysicalId    uint32                 `protobuf:"varint,1,opt,name=physical_id,json=physicalId,proto3" json:"physical_id,omitempty"`
