@@ -57,7 +57,7 @@ func (c *namespaceCache) find(ctx context.Context, id [16]byte, hint uint32, tho
 		ns, err = c.scan(ctx, id, thorough)
 	}
 	if ns == nil && err == nil {
-		err = fmt.Errorf("%w: no namespace has the NGUID or UUID %s", ErrNotFound, uuid.UUID(id))
+		err = fmt.Errorf("%w: no namespace has the NGUID or UUID %s%s", ErrNotFound, uuid.UUID(id), c.examples())
 	}
 	return ns, err
 }

@@ -80,7 +80,7 @@ func (d *Daemon) observeUnary(ctx context.Context, request any, info *grpc.Unary
 	service, method := splitMethod(info.FullMethod)
 	d.metrics.CountCall(service, method, outcome.Code().String())
 	d.metrics.TimeCall(service, method, took)
-	if strings.HasPrefix(method, "Get") || strings.HasPrefix(method, "List") || method == "Check" {
+	if strings.HasPrefix(method, "Get") || strings.HasPrefix(method, "List") || strings.HasPrefix(method, "Check") {
 		return response, err
 	}
 	fields := []zap.Field{

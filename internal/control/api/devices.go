@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/npid-project/npid/internal/control/model"
@@ -21,11 +22,12 @@ func (c *control) CreateDevice(ctx context.Context, r *npidv1.CreateDeviceReques
 	spec, err := c.deviceSpec(r.Spec)
 	var wanted *model.Attachment
 	if err == nil && r.Volume != nil {
-		wanted, err = c.attachment(r.Volume)
+		wanted, err = c.attachment(ctx, r.Volume)
 	}
 	if err != nil {
 		return nil, err
 	}
+	spec.NQN, spec.Serial, spec.Labels = cmp.Or(r.Nqn, spec.NQN), r.Serial, r.Labels
 	d, err := c.model.CreateDevice(ctx, spec, wanted)
 	return &npidv1.CreateDeviceResponse{Device: d, Warnings: model.DeviceWarnings(d.GetSpec())}, err
 }

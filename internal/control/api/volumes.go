@@ -8,7 +8,11 @@ import (
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
-func (c *control) attachment(spec *npidv1.VolumeSpec) (*model.Attachment, error) {
+func (c *control) attachment(ctx context.Context, spec *npidv1.VolumeSpec) (*model.Attachment, error) {
+	spec, err := c.model.ResolveID(ctx, spec)
+	if err != nil {
+		return nil, err
+	}
 	wanted, err := c.model.NewAttachment(spec)
 	if err != nil {
 		return nil, err
@@ -18,10 +22,11 @@ func (c *control) attachment(spec *npidv1.VolumeSpec) (*model.Attachment, error)
 
 func (c *control) AttachVolume(ctx context.Context, r *npidv1.AttachVolumeRequest) (*npidv1.AttachVolumeResponse, error) {
 	name, nameErr := requireDevice(r.Device)
-	wanted, volumeErr := c.attachment(r.Volume)
+	wanted, volumeErr := c.attachment(ctx, r.Volume)
 	if err := cmp.Or(nameErr, volumeErr); err != nil {
 		return nil, err
 	}
+	wanted.NSID, wanted.Labels, wanted.SecretFiles = r.Nsid, r.Labels, r.SecretFiles
 	v, err := c.model.Attach(ctx, name, wanted)
 	return &npidv1.AttachVolumeResponse{Volume: v}, err
 }

@@ -23,6 +23,7 @@ type Device struct {
 	Host        Host
 	Throttling  bdev.LimiterStats
 	Volumes     []Volume
+	Labels      map[string]string
 }
 
 // Host is what a device's front end counts of its host.
@@ -38,6 +39,7 @@ type Volume struct {
 	Bytes      uint64
 	Commands   *bdev.Stats // nil while no host can see it
 	Fabric     remote.Status
+	Labels     map[string]string
 	Throttling bdev.LimiterStats
 }
 

@@ -82,6 +82,7 @@ func (s scrape) devices(devices []Device) {
 		s.counter(deviceReplayed, float64(d.Host.Replayed), d.Name)
 		s.counter(deviceDelays, float64(d.Throttling.Delays), d.Name)
 		s.counter(deviceDelayed, d.Throttling.Delayed.Seconds(), d.Name)
+		s.userLabels(d)
 		for _, v := range d.Volumes {
 			s.volume(v, d.Name, v.ID)
 			volumes++

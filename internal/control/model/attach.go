@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -47,6 +48,9 @@ func (m *Model) Attach(ctx context.Context, deviceName string, wanted *Attachmen
 // attachWith connects a volume and has install store and expose it, or disconnects
 // it again. If the device has the volume already, install is given nil.
 func (m *Model) attachWith(ctx context.Context, deviceName string, wanted *Attachment, install func(fresh *volume) error) (*volume, error) {
+	if err := cmp.Or(checkLabels(wanted.Labels), checkSecretFiles(wanted.SecretFiles)); err != nil {
+		return nil, err
+	}
 	present, unlock, err := m.lockSettled(ctx, wanted.id)
 	if err != nil {
 		return nil, err
@@ -57,6 +61,9 @@ func (m *Model) attachWith(ctx context.Context, deviceName string, wanted *Attac
 			return nil, err
 		}
 		if err := install(nil); err != nil {
+			return nil, err
+		}
+		if err := m.annotate(present, wanted.Labels, nil, wanted.SecretFiles); err != nil {
 			return nil, err
 		}
 		return present, m.refresh(ctx, present, wanted)
@@ -114,6 +121,7 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 		return nil, Errorf(NotFound, "volume %s is not attached, and the request does not say where to find it", wanted.id)
 	}
 	record := store.Volume{Spec: wanted.spec, NSID: wanted.NSID, Sealed: m.seal(wanted.spec, wanted.secrets)}
+	record.Labels, record.SecretFiles = wanted.Labels, wanted.SecretFiles
 	if wanted.key != nil {
 		record.KeyBits, record.KeyCheck = wanted.key.Bits(), wanted.key.CheckValue()
 	}

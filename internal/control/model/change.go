@@ -122,6 +122,7 @@ func (m *Model) changeSecrets(change *volumeChange, request *npidv1.UpdateVolume
 	}
 	if secrets != stored {
 		change.record.Sealed = m.seal(spec, secrets)
+		change.record.SecretFiles = withoutOutdated(change.record.SecretFiles, stored, secrets)
 	}
 	change.connection, err = parseConnection("", c, secrets)
 	return err

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 
 	"github.com/google/uuid"
 	"go.uber.org/zap"
@@ -17,6 +18,8 @@ import (
 type DeviceRequest struct {
 	// NQN and Serial are what the host sees. If empty, a new device gets random ones, and an existing one keeps its own.
 	NQN, Serial string
+	// Labels are added to those that the device has.
+	Labels map[string]string
 
 	name string
 	spec *npidv1.DeviceSpec
@@ -24,6 +27,9 @@ type DeviceRequest struct {
 
 // CreateDevice makes a device or brings it up to date, and attaches wanted if that is set.
 func (m *Model) CreateDevice(ctx context.Context, request *DeviceRequest, wanted *Attachment) (*npidv1.Device, error) {
+	if err := request.check(); err != nil {
+		return nil, err
+	}
 	var d *device
 	ensure := func(fresh *volume) (err error) {
 		d, err = m.ensureDevice(ctx, request, fresh)
@@ -62,6 +68,11 @@ func (m *Model) ensureDevice(ctx context.Context, request *DeviceRequest, fresh 
 	if d, absent := m.findDevice(request.name); absent == nil {
 		return d, m.updateDevice(d, request, fresh)
 	}
+	release, err := m.claimIdentity(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
 	return m.addDevice(request, fresh)
 }
 
@@ -74,7 +85,7 @@ func (m *Model) addDevice(request *DeviceRequest, fresh *volume) (*device, error
 	undo.add(m.deviceQuota.give)
 	id := uuid.New()
 	d, err := m.newDevice(store.Device{
-		Name: request.name, Spec: kindNamed(request.name).withDefaults(m, request.spec),
+		Name: request.name, Spec: kindNamed(request.name).withDefaults(m, request.spec), Labels: maps.Clone(request.Labels),
 		NQN: cmp.Or(request.NQN, uuidNQNPrefix+id.String()), Serial: cmp.Or(request.Serial, fmt.Sprintf("%X", id[:10])),
 	})
 	if err != nil {
@@ -103,6 +114,9 @@ func (m *Model) updateDevice(d *device, request *DeviceRequest, fresh *volume) (
 	if record.Spec, err = d.kind.merge(d.record.Spec, request.spec); err != nil {
 		return err
 	}
+	if record.Labels, err = relabel(record.Labels, request.Labels, nil); err != nil {
+		return err
+	}
 	if d.frontErr != nil {
 		if _, err := d.start(); err != nil {
 			return err
@@ -116,7 +130,7 @@ func (m *Model) updateDevice(d *device, request *DeviceRequest, fresh *volume) (
 		}
 		defer func() { finish(done) }()
 	}
-	if fresh == nil && proto.Equal(record.Spec, d.record.Spec) {
+	if fresh == nil && proto.Equal(record.Spec, d.record.Spec) && maps.Equal(record.Labels, d.record.Labels) {
 		err = d.plug(m.ctx)
 	} else {
 		err = m.install(d, record, fresh, store.PutDevice(d.record))

@@ -43,7 +43,7 @@ func (m *Model) inspectDevice(d *device) (*npidv1.Device, hostStatus) {
 	host := d.status()
 	message := &npidv1.Device{
 		Name: d.name, Handle: handleOf(d.name), Spec: record.Spec, Nqn: record.NQN, Serial: record.Serial,
-		Path: host.path, Limits: describeLimits(record.Limits),
+		Path: host.path, Limits: describeLimits(record.Limits), Labels: record.Labels,
 		LastError: host.failure, Queues: uint32(host.Queues),
 	}
 	switch {
@@ -64,6 +64,7 @@ func (m *Model) inspectDevice(d *device) (*npidv1.Device, hostStatus) {
 
 func (m *Model) describeVolume(v *volume) *npidv1.Volume {
 	message, _ := m.inspectVolume(v)
+	m.describeSecrets(v, message)
 	return message
 }
 
@@ -76,6 +77,7 @@ func (m *Model) inspectVolume(v *volume) (*npidv1.Volume, remote.Status) {
 		Subnqn: strings.ToValidUTF8(record.Remote.SubNQN, "?"), BlockBytes: uint32(record.Remote.BlockBytes), Blocks: record.Remote.Blocks,
 		KeyBits: uint32(record.KeyBits), State: npidv1.VolumeState_VOLUME_STATE_LOCKED, LastError: textOf(problem),
 	}
+	message.Labels = record.Labels
 	var fabric remote.Status
 	if s := now.stack; s != nil {
 		fabric = s.remote.Status()

@@ -32,7 +32,7 @@ func (m *Model) measure(devices []*device) (all []metrics.Device) {
 	seen := map[uuid.UUID]bool{} // A volume may move to a later device meanwhile.
 	for _, d := range devices {
 		message, host := m.inspectDevice(d)
-		measured := metrics.Device{Name: d.name, State: stateName(message.State), Host: host.Host, Throttling: d.limiter.Stats()}
+		measured := metrics.Device{Name: d.name, State: stateName(message.State), Host: host.Host, Throttling: d.limiter.Stats(), Labels: message.Labels}
 		for _, v := range m.volumesOf(d) {
 			if seen[v.id] {
 				continue
@@ -41,7 +41,7 @@ func (m *Model) measure(devices []*device) (all []metrics.Device) {
 			message, fabric := m.inspectVolume(v)
 			measured.Volumes = append(measured.Volumes, metrics.Volume{
 				ID: v.id.String(), State: stateName(message.State), Bytes: message.Blocks * uint64(message.BlockBytes),
-				Commands: m.commandStats(v), Fabric: fabric, Throttling: v.limiter.Stats(),
+				Commands: m.commandStats(v), Fabric: fabric, Throttling: v.limiter.Stats(), Labels: message.Labels,
 			})
 		}
 		all = append(all, measured)

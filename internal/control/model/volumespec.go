@@ -53,6 +53,8 @@ type Attachment struct {
 	// KeepSettings lets a repeated request differ in all but its encryption. The volume only gains the request's
 	// new discovery endpoints.
 	KeepSettings bool
+	// Labels and SecretFiles are added to those that the volume has.
+	Labels, SecretFiles map[string]string
 
 	id      uuid.UUID
 	spec    *npidv1.VolumeSpec // with the defaults, and without the secrets
@@ -75,7 +77,7 @@ func (a *Attachment) RequireAddress() error {
 
 // ParseID reads a volume's id.
 func ParseID(field, text string) (uuid.UUID, error) {
-	id, err := uuid.Parse(strings.TrimSpace(text))
+	id, err := uuid.Parse(trimIDPrefix(text))
 	if err != nil || id == uuid.Nil {
 		return id, Invalidf(field, "want a UUID such as 6f1c0a52-3b7e-4d19-9a44-0c5e8d2b7f31, and not all zeroes")
 	}

@@ -20,6 +20,8 @@ type Device struct {
 	Serial string             `json:"serial"`
 	Limits Limits             `json:"limits,omitzero"`
 
+	Labels map[string]string `json:"labels,omitempty"`
+
 	// Quarantined is by namespace id.
 	Quarantined map[uint32]Quarantine `json:"vacated,omitempty"`
 }
@@ -42,6 +44,10 @@ type Volume struct {
 	// Disabled is the addresses of paths that are not to be connected. It is outside Spec, where the first release
 	// would refuse a field that it does not know.
 	Disabled []string `json:"disabled_paths,omitempty"`
+
+	Labels map[string]string `json:"labels,omitempty"`
+	// SecretFiles is where the caller says that each secret came from, by the path of its field.
+	SecretFiles map[string]string `json:"secret_files,omitempty"`
 
 	KeyBits  int    `json:"key_bits,omitempty"`
 	KeyCheck string `json:"key_check,omitempty"`

@@ -180,7 +180,12 @@ type CreateDeviceRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Spec  *DeviceSpec            `protobuf:"bytes,1,opt,name=spec,proto3" json:"spec,omitempty"`
 	// If set, a volume to attach in the same step.
-	Volume        *VolumeSpec `protobuf:"bytes,2,opt,name=volume,proto3" json:"volume,omitempty"`
+	Volume *VolumeSpec `protobuf:"bytes,2,opt,name=volume,proto3" json:"volume,omitempty"`
+	// What the host sees. No other device may have either. If empty, a new device gets random ones.
+	Nqn    string `protobuf:"bytes,10,opt,name=nqn,proto3" json:"nqn,omitempty"`
+	Serial string `protobuf:"bytes,11,opt,name=serial,proto3" json:"serial,omitempty"`
+	// Added to those that the device has.
+	Labels        map[string]string `protobuf:"bytes,12,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -225,6 +230,27 @@ func (x *CreateDeviceRequest) GetSpec() *DeviceSpec {
 func (x *CreateDeviceRequest) GetVolume() *VolumeSpec {
 	if x != nil {
 		return x.Volume
+	}
+	return nil
+}
+
+func (x *CreateDeviceRequest) GetNqn() string {
+	if x != nil {
+		return x.Nqn
+	}
+	return ""
+}
+
+func (x *CreateDeviceRequest) GetSerial() string {
+	if x != nil {
+		return x.Serial
+	}
+	return ""
+}
+
+func (x *CreateDeviceRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
 	}
 	return nil
 }
@@ -531,9 +557,15 @@ func (x *ListDevicesResponse) GetDevices() []*Device {
 }
 
 type AttachVolumeRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Device        string                 `protobuf:"bytes,1,opt,name=device,proto3" json:"device,omitempty"`
-	Volume        *VolumeSpec            `protobuf:"bytes,2,opt,name=volume,proto3" json:"volume,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Device string                 `protobuf:"bytes,1,opt,name=device,proto3" json:"device,omitempty"`
+	Volume *VolumeSpec            `protobuf:"bytes,2,opt,name=volume,proto3" json:"volume,omitempty"`
+	// The namespace id that the host sees. If 0, the daemon chooses.
+	Nsid uint32 `protobuf:"varint,10,opt,name=nsid,proto3" json:"nsid,omitempty"`
+	// Added to those that the volume has.
+	Labels map[string]string `protobuf:"bytes,11,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// See Volume.secret_files.
+	SecretFiles   map[string]string `protobuf:"bytes,12,rep,name=secret_files,json=secretFiles,proto3" json:"secret_files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -578,6 +610,27 @@ func (x *AttachVolumeRequest) GetDevice() string {
 func (x *AttachVolumeRequest) GetVolume() *VolumeSpec {
 	if x != nil {
 		return x.Volume
+	}
+	return nil
+}
+
+func (x *AttachVolumeRequest) GetNsid() uint32 {
+	if x != nil {
+		return x.Nsid
+	}
+	return 0
+}
+
+func (x *AttachVolumeRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *AttachVolumeRequest) GetSecretFiles() map[string]string {
+	if x != nil {
+		return x.SecretFiles
 	}
 	return nil
 }
@@ -2015,7 +2068,7 @@ type WatchResponse_Synced struct {
 
 func (x *WatchResponse_Synced) Reset() {
 	*x = WatchResponse_Synced{}
-	mi := &file_npid_v1_control_proto_msgTypes[37]
+	mi := &file_npid_v1_control_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2027,7 +2080,7 @@ func (x *WatchResponse_Synced) String() string {
 func (*WatchResponse_Synced) ProtoMessage() {}
 
 func (x *WatchResponse_Synced) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[37]
+	mi := &file_npid_v1_control_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2047,7 +2100,7 @@ var File_npid_v1_control_proto protoreflect.FileDescriptor
 
 const file_npid_v1_control_proto_rawDesc = "" +
 	"\n" +
-	"\x15npid/v1/control.proto\x12\anpid.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x14npid/v1/device.proto\x1a\x14npid/v1/limits.proto\x1a\x13npid/v1/stats.proto\x1a\x14npid/v1/volume.proto\"\x12\n" +
+	"\x15npid/v1/control.proto\x12\anpid.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x14npid/v1/device.proto\x1a\x14npid/v1/limits.proto\x1a\x17npid/v1/provision.proto\x1a\x13npid/v1/stats.proto\x1a\x14npid/v1/volume.proto\"\x12\n" +
 	"\x10GetStatusRequest\"\xcc\x02\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x121\n" +
@@ -2062,10 +2115,17 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"maxVolumes\x12$\n" +
 	"\x05accel\x18\t \x01(\v2\x0e.npid.v1.AccelR\x05accel\x12\x1a\n" +
 	"\bproblems\x18\n" +
-	" \x03(\tR\bproblems\"k\n" +
+	" \x03(\tR\bproblems\"\x92\x02\n" +
 	"\x13CreateDeviceRequest\x12'\n" +
 	"\x04spec\x18\x01 \x01(\v2\x13.npid.v1.DeviceSpecR\x04spec\x12+\n" +
-	"\x06volume\x18\x02 \x01(\v2\x13.npid.v1.VolumeSpecR\x06volume\"[\n" +
+	"\x06volume\x18\x02 \x01(\v2\x13.npid.v1.VolumeSpecR\x06volume\x12\x10\n" +
+	"\x03nqn\x18\n" +
+	" \x01(\tR\x03nqn\x12\x16\n" +
+	"\x06serial\x18\v \x01(\tR\x06serial\x12@\n" +
+	"\x06labels\x18\f \x03(\v2(.npid.v1.CreateDeviceRequest.LabelsEntryR\x06labels\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"[\n" +
 	"\x14CreateDeviceResponse\x12'\n" +
 	"\x06device\x18\x01 \x01(\v2\x0f.npid.v1.DeviceR\x06device\x12\x1a\n" +
 	"\bwarnings\x18\x02 \x03(\tR\bwarnings\"-\n" +
@@ -2078,10 +2138,20 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\x06device\x18\x01 \x01(\v2\x0f.npid.v1.DeviceR\x06device\"\x14\n" +
 	"\x12ListDevicesRequest\"@\n" +
 	"\x13ListDevicesResponse\x12)\n" +
-	"\adevices\x18\x01 \x03(\v2\x0f.npid.v1.DeviceR\adevices\"Z\n" +
+	"\adevices\x18\x01 \x03(\v2\x0f.npid.v1.DeviceR\adevices\"\xfd\x02\n" +
 	"\x13AttachVolumeRequest\x12\x16\n" +
 	"\x06device\x18\x01 \x01(\tR\x06device\x12+\n" +
-	"\x06volume\x18\x02 \x01(\v2\x13.npid.v1.VolumeSpecR\x06volume\"?\n" +
+	"\x06volume\x18\x02 \x01(\v2\x13.npid.v1.VolumeSpecR\x06volume\x12\x12\n" +
+	"\x04nsid\x18\n" +
+	" \x01(\rR\x04nsid\x12@\n" +
+	"\x06labels\x18\v \x03(\v2(.npid.v1.AttachVolumeRequest.LabelsEntryR\x06labels\x12P\n" +
+	"\fsecret_files\x18\f \x03(\v2-.npid.v1.AttachVolumeRequest.SecretFilesEntryR\vsecretFiles\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
+	"\x10SecretFilesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"?\n" +
 	"\x14AttachVolumeResponse\x12'\n" +
 	"\x06volume\x18\x01 \x01(\v2\x0f.npid.v1.VolumeR\x06volume\"J\n" +
 	"\x13DetachVolumeRequest\x12\x1b\n" +
@@ -2166,7 +2236,7 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\a_driverB\x12\n" +
 	"\x10_threshold_bytes\"8\n" +
 	"\x10SetAccelResponse\x12$\n" +
-	"\x05accel\x18\x01 \x01(\v2\x0e.npid.v1.AccelR\x05accel2\xcc\t\n" +
+	"\x05accel\x18\x01 \x01(\v2\x0e.npid.v1.AccelR\x05accel2\xb8\f\n" +
 	"\x0eControlService\x12B\n" +
 	"\tGetStatus\x12\x19.npid.v1.GetStatusRequest\x1a\x1a.npid.v1.GetStatusResponse\x12K\n" +
 	"\fCreateDevice\x12\x1c.npid.v1.CreateDeviceRequest\x1a\x1d.npid.v1.CreateDeviceResponse\x12K\n" +
@@ -2179,7 +2249,12 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\fUpdateVolume\x12\x1c.npid.v1.UpdateVolumeRequest\x1a\x1d.npid.v1.UpdateVolumeResponse\x12K\n" +
 	"\fRescanVolume\x12\x1c.npid.v1.RescanVolumeRequest\x1a\x1d.npid.v1.RescanVolumeResponse\x12B\n" +
 	"\tGetVolume\x12\x19.npid.v1.GetVolumeRequest\x1a\x1a.npid.v1.GetVolumeResponse\x12H\n" +
-	"\vListVolumes\x12\x1b.npid.v1.ListVolumesRequest\x1a\x1c.npid.v1.ListVolumesResponse\x12B\n" +
+	"\vListVolumes\x12\x1b.npid.v1.ListVolumesRequest\x1a\x1c.npid.v1.ListVolumesResponse\x12?\n" +
+	"\bDiscover\x12\x18.npid.v1.DiscoverRequest\x1a\x19.npid.v1.DiscoverResponse\x12H\n" +
+	"\vCheckDevice\x12\x1b.npid.v1.CheckDeviceRequest\x1a\x1c.npid.v1.CheckDeviceResponse\x12H\n" +
+	"\vCheckVolume\x12\x1b.npid.v1.CheckVolumeRequest\x1a\x1c.npid.v1.CheckVolumeResponse\x12B\n" +
+	"\tSetLabels\x12\x19.npid.v1.SetLabelsRequest\x1a\x1a.npid.v1.SetLabelsResponse\x12Q\n" +
+	"\x0eSetSecretFiles\x12\x1e.npid.v1.SetSecretFilesRequest\x1a\x1f.npid.v1.SetSecretFilesResponse\x12B\n" +
 	"\tSetLimits\x12\x19.npid.v1.SetLimitsRequest\x1a\x1a.npid.v1.SetLimitsResponse\x12?\n" +
 	"\bGetStats\x12\x18.npid.v1.GetStatsRequest\x1a\x19.npid.v1.GetStatsResponse\x128\n" +
 	"\x05Watch\x12\x15.npid.v1.WatchRequest\x1a\x16.npid.v1.WatchResponse0\x01\x12?\n" +
@@ -2198,129 +2273,155 @@ func file_npid_v1_control_proto_rawDescGZIP() []byte {
 	return file_npid_v1_control_proto_rawDescData
 }
 
-var file_npid_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
+var file_npid_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
 var file_npid_v1_control_proto_goTypes = []any{
-	(*GetStatusRequest)(nil),     // 0: npid.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),    // 1: npid.v1.GetStatusResponse
-	(*CreateDeviceRequest)(nil),  // 2: npid.v1.CreateDeviceRequest
-	(*CreateDeviceResponse)(nil), // 3: npid.v1.CreateDeviceResponse
-	(*DeleteDeviceRequest)(nil),  // 4: npid.v1.DeleteDeviceRequest
-	(*DeleteDeviceResponse)(nil), // 5: npid.v1.DeleteDeviceResponse
-	(*GetDeviceRequest)(nil),     // 6: npid.v1.GetDeviceRequest
-	(*GetDeviceResponse)(nil),    // 7: npid.v1.GetDeviceResponse
-	(*ListDevicesRequest)(nil),   // 8: npid.v1.ListDevicesRequest
-	(*ListDevicesResponse)(nil),  // 9: npid.v1.ListDevicesResponse
-	(*AttachVolumeRequest)(nil),  // 10: npid.v1.AttachVolumeRequest
-	(*AttachVolumeResponse)(nil), // 11: npid.v1.AttachVolumeResponse
-	(*DetachVolumeRequest)(nil),  // 12: npid.v1.DetachVolumeRequest
-	(*DetachVolumeResponse)(nil), // 13: npid.v1.DetachVolumeResponse
-	(*UnlockVolumeRequest)(nil),  // 14: npid.v1.UnlockVolumeRequest
-	(*UnlockVolumeResponse)(nil), // 15: npid.v1.UnlockVolumeResponse
-	(*UpdateVolumeRequest)(nil),  // 16: npid.v1.UpdateVolumeRequest
-	(*AddressList)(nil),          // 17: npid.v1.AddressList
-	(*TlsChange)(nil),            // 18: npid.v1.TlsChange
-	(*UpdateVolumeResponse)(nil), // 19: npid.v1.UpdateVolumeResponse
-	(*RescanVolumeRequest)(nil),  // 20: npid.v1.RescanVolumeRequest
-	(*RescanVolumeResponse)(nil), // 21: npid.v1.RescanVolumeResponse
-	(*GetVolumeRequest)(nil),     // 22: npid.v1.GetVolumeRequest
-	(*GetVolumeResponse)(nil),    // 23: npid.v1.GetVolumeResponse
-	(*ListVolumesRequest)(nil),   // 24: npid.v1.ListVolumesRequest
-	(*ListVolumesResponse)(nil),  // 25: npid.v1.ListVolumesResponse
-	(*SetLimitsRequest)(nil),     // 26: npid.v1.SetLimitsRequest
-	(*SetLimitsResponse)(nil),    // 27: npid.v1.SetLimitsResponse
-	(*GetStatsRequest)(nil),      // 28: npid.v1.GetStatsRequest
-	(*GetStatsResponse)(nil),     // 29: npid.v1.GetStatsResponse
-	(*WatchRequest)(nil),         // 30: npid.v1.WatchRequest
-	(*WatchResponse)(nil),        // 31: npid.v1.WatchResponse
-	(*Accel)(nil),                // 32: npid.v1.Accel
-	(*GetAccelRequest)(nil),      // 33: npid.v1.GetAccelRequest
-	(*GetAccelResponse)(nil),     // 34: npid.v1.GetAccelResponse
-	(*SetAccelRequest)(nil),      // 35: npid.v1.SetAccelRequest
-	(*SetAccelResponse)(nil),     // 36: npid.v1.SetAccelResponse
-	(*WatchResponse_Synced)(nil), // 37: npid.v1.WatchResponse.Synced
-	(*durationpb.Duration)(nil),  // 38: google.protobuf.Duration
-	(*DeviceSpec)(nil),           // 39: npid.v1.DeviceSpec
-	(*VolumeSpec)(nil),           // 40: npid.v1.VolumeSpec
-	(*Device)(nil),               // 41: npid.v1.Device
-	(*Volume)(nil),               // 42: npid.v1.Volume
-	(*Key)(nil),                  // 43: npid.v1.Key
-	(MultipathPolicy)(0),         // 44: npid.v1.MultipathPolicy
-	(*Authentication)(nil),       // 45: npid.v1.Authentication
-	(*Limits)(nil),               // 46: npid.v1.Limits
-	(*VolumeStats)(nil),          // 47: npid.v1.VolumeStats
-	(*PollerStats)(nil),          // 48: npid.v1.PollerStats
+	(*GetStatusRequest)(nil),       // 0: npid.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),      // 1: npid.v1.GetStatusResponse
+	(*CreateDeviceRequest)(nil),    // 2: npid.v1.CreateDeviceRequest
+	(*CreateDeviceResponse)(nil),   // 3: npid.v1.CreateDeviceResponse
+	(*DeleteDeviceRequest)(nil),    // 4: npid.v1.DeleteDeviceRequest
+	(*DeleteDeviceResponse)(nil),   // 5: npid.v1.DeleteDeviceResponse
+	(*GetDeviceRequest)(nil),       // 6: npid.v1.GetDeviceRequest
+	(*GetDeviceResponse)(nil),      // 7: npid.v1.GetDeviceResponse
+	(*ListDevicesRequest)(nil),     // 8: npid.v1.ListDevicesRequest
+	(*ListDevicesResponse)(nil),    // 9: npid.v1.ListDevicesResponse
+	(*AttachVolumeRequest)(nil),    // 10: npid.v1.AttachVolumeRequest
+	(*AttachVolumeResponse)(nil),   // 11: npid.v1.AttachVolumeResponse
+	(*DetachVolumeRequest)(nil),    // 12: npid.v1.DetachVolumeRequest
+	(*DetachVolumeResponse)(nil),   // 13: npid.v1.DetachVolumeResponse
+	(*UnlockVolumeRequest)(nil),    // 14: npid.v1.UnlockVolumeRequest
+	(*UnlockVolumeResponse)(nil),   // 15: npid.v1.UnlockVolumeResponse
+	(*UpdateVolumeRequest)(nil),    // 16: npid.v1.UpdateVolumeRequest
+	(*AddressList)(nil),            // 17: npid.v1.AddressList
+	(*TlsChange)(nil),              // 18: npid.v1.TlsChange
+	(*UpdateVolumeResponse)(nil),   // 19: npid.v1.UpdateVolumeResponse
+	(*RescanVolumeRequest)(nil),    // 20: npid.v1.RescanVolumeRequest
+	(*RescanVolumeResponse)(nil),   // 21: npid.v1.RescanVolumeResponse
+	(*GetVolumeRequest)(nil),       // 22: npid.v1.GetVolumeRequest
+	(*GetVolumeResponse)(nil),      // 23: npid.v1.GetVolumeResponse
+	(*ListVolumesRequest)(nil),     // 24: npid.v1.ListVolumesRequest
+	(*ListVolumesResponse)(nil),    // 25: npid.v1.ListVolumesResponse
+	(*SetLimitsRequest)(nil),       // 26: npid.v1.SetLimitsRequest
+	(*SetLimitsResponse)(nil),      // 27: npid.v1.SetLimitsResponse
+	(*GetStatsRequest)(nil),        // 28: npid.v1.GetStatsRequest
+	(*GetStatsResponse)(nil),       // 29: npid.v1.GetStatsResponse
+	(*WatchRequest)(nil),           // 30: npid.v1.WatchRequest
+	(*WatchResponse)(nil),          // 31: npid.v1.WatchResponse
+	(*Accel)(nil),                  // 32: npid.v1.Accel
+	(*GetAccelRequest)(nil),        // 33: npid.v1.GetAccelRequest
+	(*GetAccelResponse)(nil),       // 34: npid.v1.GetAccelResponse
+	(*SetAccelRequest)(nil),        // 35: npid.v1.SetAccelRequest
+	(*SetAccelResponse)(nil),       // 36: npid.v1.SetAccelResponse
+	nil,                            // 37: npid.v1.CreateDeviceRequest.LabelsEntry
+	nil,                            // 38: npid.v1.AttachVolumeRequest.LabelsEntry
+	nil,                            // 39: npid.v1.AttachVolumeRequest.SecretFilesEntry
+	(*WatchResponse_Synced)(nil),   // 40: npid.v1.WatchResponse.Synced
+	(*durationpb.Duration)(nil),    // 41: google.protobuf.Duration
+	(*DeviceSpec)(nil),             // 42: npid.v1.DeviceSpec
+	(*VolumeSpec)(nil),             // 43: npid.v1.VolumeSpec
+	(*Device)(nil),                 // 44: npid.v1.Device
+	(*Volume)(nil),                 // 45: npid.v1.Volume
+	(*Key)(nil),                    // 46: npid.v1.Key
+	(MultipathPolicy)(0),           // 47: npid.v1.MultipathPolicy
+	(*Authentication)(nil),         // 48: npid.v1.Authentication
+	(*Limits)(nil),                 // 49: npid.v1.Limits
+	(*VolumeStats)(nil),            // 50: npid.v1.VolumeStats
+	(*PollerStats)(nil),            // 51: npid.v1.PollerStats
+	(*DiscoverRequest)(nil),        // 52: npid.v1.DiscoverRequest
+	(*CheckDeviceRequest)(nil),     // 53: npid.v1.CheckDeviceRequest
+	(*CheckVolumeRequest)(nil),     // 54: npid.v1.CheckVolumeRequest
+	(*SetLabelsRequest)(nil),       // 55: npid.v1.SetLabelsRequest
+	(*SetSecretFilesRequest)(nil),  // 56: npid.v1.SetSecretFilesRequest
+	(*DiscoverResponse)(nil),       // 57: npid.v1.DiscoverResponse
+	(*CheckDeviceResponse)(nil),    // 58: npid.v1.CheckDeviceResponse
+	(*CheckVolumeResponse)(nil),    // 59: npid.v1.CheckVolumeResponse
+	(*SetLabelsResponse)(nil),      // 60: npid.v1.SetLabelsResponse
+	(*SetSecretFilesResponse)(nil), // 61: npid.v1.SetSecretFilesResponse
 }
 var file_npid_v1_control_proto_depIdxs = []int32{
-	38, // 0: npid.v1.GetStatusResponse.uptime:type_name -> google.protobuf.Duration
+	41, // 0: npid.v1.GetStatusResponse.uptime:type_name -> google.protobuf.Duration
 	32, // 1: npid.v1.GetStatusResponse.accel:type_name -> npid.v1.Accel
-	39, // 2: npid.v1.CreateDeviceRequest.spec:type_name -> npid.v1.DeviceSpec
-	40, // 3: npid.v1.CreateDeviceRequest.volume:type_name -> npid.v1.VolumeSpec
-	41, // 4: npid.v1.CreateDeviceResponse.device:type_name -> npid.v1.Device
-	41, // 5: npid.v1.GetDeviceResponse.device:type_name -> npid.v1.Device
-	41, // 6: npid.v1.ListDevicesResponse.devices:type_name -> npid.v1.Device
-	40, // 7: npid.v1.AttachVolumeRequest.volume:type_name -> npid.v1.VolumeSpec
-	42, // 8: npid.v1.AttachVolumeResponse.volume:type_name -> npid.v1.Volume
-	43, // 9: npid.v1.UnlockVolumeRequest.key:type_name -> npid.v1.Key
-	42, // 10: npid.v1.UnlockVolumeResponse.volume:type_name -> npid.v1.Volume
-	17, // 11: npid.v1.UpdateVolumeRequest.paths:type_name -> npid.v1.AddressList
-	17, // 12: npid.v1.UpdateVolumeRequest.discovery:type_name -> npid.v1.AddressList
-	44, // 13: npid.v1.UpdateVolumeRequest.multipath:type_name -> npid.v1.MultipathPolicy
-	45, // 14: npid.v1.UpdateVolumeRequest.authentication:type_name -> npid.v1.Authentication
-	18, // 15: npid.v1.UpdateVolumeRequest.tls:type_name -> npid.v1.TlsChange
-	42, // 16: npid.v1.UpdateVolumeResponse.volume:type_name -> npid.v1.Volume
-	42, // 17: npid.v1.RescanVolumeResponse.volume:type_name -> npid.v1.Volume
-	42, // 18: npid.v1.GetVolumeResponse.volume:type_name -> npid.v1.Volume
-	42, // 19: npid.v1.ListVolumesResponse.volumes:type_name -> npid.v1.Volume
-	46, // 20: npid.v1.SetLimitsRequest.limits:type_name -> npid.v1.Limits
-	46, // 21: npid.v1.SetLimitsResponse.limits:type_name -> npid.v1.Limits
-	38, // 22: npid.v1.GetStatsResponse.uptime:type_name -> google.protobuf.Duration
-	47, // 23: npid.v1.GetStatsResponse.volumes:type_name -> npid.v1.VolumeStats
-	48, // 24: npid.v1.GetStatsResponse.pollers:type_name -> npid.v1.PollerStats
-	38, // 25: npid.v1.GetStatsResponse.latency_bounds:type_name -> google.protobuf.Duration
-	41, // 26: npid.v1.WatchResponse.device:type_name -> npid.v1.Device
-	42, // 27: npid.v1.WatchResponse.volume:type_name -> npid.v1.Volume
-	37, // 28: npid.v1.WatchResponse.synced:type_name -> npid.v1.WatchResponse.Synced
-	32, // 29: npid.v1.GetAccelResponse.accel:type_name -> npid.v1.Accel
-	32, // 30: npid.v1.SetAccelResponse.accel:type_name -> npid.v1.Accel
-	0,  // 31: npid.v1.ControlService.GetStatus:input_type -> npid.v1.GetStatusRequest
-	2,  // 32: npid.v1.ControlService.CreateDevice:input_type -> npid.v1.CreateDeviceRequest
-	4,  // 33: npid.v1.ControlService.DeleteDevice:input_type -> npid.v1.DeleteDeviceRequest
-	6,  // 34: npid.v1.ControlService.GetDevice:input_type -> npid.v1.GetDeviceRequest
-	8,  // 35: npid.v1.ControlService.ListDevices:input_type -> npid.v1.ListDevicesRequest
-	10, // 36: npid.v1.ControlService.AttachVolume:input_type -> npid.v1.AttachVolumeRequest
-	12, // 37: npid.v1.ControlService.DetachVolume:input_type -> npid.v1.DetachVolumeRequest
-	14, // 38: npid.v1.ControlService.UnlockVolume:input_type -> npid.v1.UnlockVolumeRequest
-	16, // 39: npid.v1.ControlService.UpdateVolume:input_type -> npid.v1.UpdateVolumeRequest
-	20, // 40: npid.v1.ControlService.RescanVolume:input_type -> npid.v1.RescanVolumeRequest
-	22, // 41: npid.v1.ControlService.GetVolume:input_type -> npid.v1.GetVolumeRequest
-	24, // 42: npid.v1.ControlService.ListVolumes:input_type -> npid.v1.ListVolumesRequest
-	26, // 43: npid.v1.ControlService.SetLimits:input_type -> npid.v1.SetLimitsRequest
-	28, // 44: npid.v1.ControlService.GetStats:input_type -> npid.v1.GetStatsRequest
-	30, // 45: npid.v1.ControlService.Watch:input_type -> npid.v1.WatchRequest
-	33, // 46: npid.v1.ControlService.GetAccel:input_type -> npid.v1.GetAccelRequest
-	35, // 47: npid.v1.ControlService.SetAccel:input_type -> npid.v1.SetAccelRequest
-	1,  // 48: npid.v1.ControlService.GetStatus:output_type -> npid.v1.GetStatusResponse
-	3,  // 49: npid.v1.ControlService.CreateDevice:output_type -> npid.v1.CreateDeviceResponse
-	5,  // 50: npid.v1.ControlService.DeleteDevice:output_type -> npid.v1.DeleteDeviceResponse
-	7,  // 51: npid.v1.ControlService.GetDevice:output_type -> npid.v1.GetDeviceResponse
-	9,  // 52: npid.v1.ControlService.ListDevices:output_type -> npid.v1.ListDevicesResponse
-	11, // 53: npid.v1.ControlService.AttachVolume:output_type -> npid.v1.AttachVolumeResponse
-	13, // 54: npid.v1.ControlService.DetachVolume:output_type -> npid.v1.DetachVolumeResponse
-	15, // 55: npid.v1.ControlService.UnlockVolume:output_type -> npid.v1.UnlockVolumeResponse
-	19, // 56: npid.v1.ControlService.UpdateVolume:output_type -> npid.v1.UpdateVolumeResponse
-	21, // 57: npid.v1.ControlService.RescanVolume:output_type -> npid.v1.RescanVolumeResponse
-	23, // 58: npid.v1.ControlService.GetVolume:output_type -> npid.v1.GetVolumeResponse
-	25, // 59: npid.v1.ControlService.ListVolumes:output_type -> npid.v1.ListVolumesResponse
-	27, // 60: npid.v1.ControlService.SetLimits:output_type -> npid.v1.SetLimitsResponse
-	29, // 61: npid.v1.ControlService.GetStats:output_type -> npid.v1.GetStatsResponse
-	31, // 62: npid.v1.ControlService.Watch:output_type -> npid.v1.WatchResponse
-	34, // 63: npid.v1.ControlService.GetAccel:output_type -> npid.v1.GetAccelResponse
-	36, // 64: npid.v1.ControlService.SetAccel:output_type -> npid.v1.SetAccelResponse
-	48, // [48:65] is the sub-list for method output_type
-	31, // [31:48] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	42, // 2: npid.v1.CreateDeviceRequest.spec:type_name -> npid.v1.DeviceSpec
+	43, // 3: npid.v1.CreateDeviceRequest.volume:type_name -> npid.v1.VolumeSpec
+	37, // 4: npid.v1.CreateDeviceRequest.labels:type_name -> npid.v1.CreateDeviceRequest.LabelsEntry
+	44, // 5: npid.v1.CreateDeviceResponse.device:type_name -> npid.v1.Device
+	44, // 6: npid.v1.GetDeviceResponse.device:type_name -> npid.v1.Device
+	44, // 7: npid.v1.ListDevicesResponse.devices:type_name -> npid.v1.Device
+	43, // 8: npid.v1.AttachVolumeRequest.volume:type_name -> npid.v1.VolumeSpec
+	38, // 9: npid.v1.AttachVolumeRequest.labels:type_name -> npid.v1.AttachVolumeRequest.LabelsEntry
+	39, // 10: npid.v1.AttachVolumeRequest.secret_files:type_name -> npid.v1.AttachVolumeRequest.SecretFilesEntry
+	45, // 11: npid.v1.AttachVolumeResponse.volume:type_name -> npid.v1.Volume
+	46, // 12: npid.v1.UnlockVolumeRequest.key:type_name -> npid.v1.Key
+	45, // 13: npid.v1.UnlockVolumeResponse.volume:type_name -> npid.v1.Volume
+	17, // 14: npid.v1.UpdateVolumeRequest.paths:type_name -> npid.v1.AddressList
+	17, // 15: npid.v1.UpdateVolumeRequest.discovery:type_name -> npid.v1.AddressList
+	47, // 16: npid.v1.UpdateVolumeRequest.multipath:type_name -> npid.v1.MultipathPolicy
+	48, // 17: npid.v1.UpdateVolumeRequest.authentication:type_name -> npid.v1.Authentication
+	18, // 18: npid.v1.UpdateVolumeRequest.tls:type_name -> npid.v1.TlsChange
+	45, // 19: npid.v1.UpdateVolumeResponse.volume:type_name -> npid.v1.Volume
+	45, // 20: npid.v1.RescanVolumeResponse.volume:type_name -> npid.v1.Volume
+	45, // 21: npid.v1.GetVolumeResponse.volume:type_name -> npid.v1.Volume
+	45, // 22: npid.v1.ListVolumesResponse.volumes:type_name -> npid.v1.Volume
+	49, // 23: npid.v1.SetLimitsRequest.limits:type_name -> npid.v1.Limits
+	49, // 24: npid.v1.SetLimitsResponse.limits:type_name -> npid.v1.Limits
+	41, // 25: npid.v1.GetStatsResponse.uptime:type_name -> google.protobuf.Duration
+	50, // 26: npid.v1.GetStatsResponse.volumes:type_name -> npid.v1.VolumeStats
+	51, // 27: npid.v1.GetStatsResponse.pollers:type_name -> npid.v1.PollerStats
+	41, // 28: npid.v1.GetStatsResponse.latency_bounds:type_name -> google.protobuf.Duration
+	44, // 29: npid.v1.WatchResponse.device:type_name -> npid.v1.Device
+	45, // 30: npid.v1.WatchResponse.volume:type_name -> npid.v1.Volume
+	40, // 31: npid.v1.WatchResponse.synced:type_name -> npid.v1.WatchResponse.Synced
+	32, // 32: npid.v1.GetAccelResponse.accel:type_name -> npid.v1.Accel
+	32, // 33: npid.v1.SetAccelResponse.accel:type_name -> npid.v1.Accel
+	0,  // 34: npid.v1.ControlService.GetStatus:input_type -> npid.v1.GetStatusRequest
+	2,  // 35: npid.v1.ControlService.CreateDevice:input_type -> npid.v1.CreateDeviceRequest
+	4,  // 36: npid.v1.ControlService.DeleteDevice:input_type -> npid.v1.DeleteDeviceRequest
+	6,  // 37: npid.v1.ControlService.GetDevice:input_type -> npid.v1.GetDeviceRequest
+	8,  // 38: npid.v1.ControlService.ListDevices:input_type -> npid.v1.ListDevicesRequest
+	10, // 39: npid.v1.ControlService.AttachVolume:input_type -> npid.v1.AttachVolumeRequest
+	12, // 40: npid.v1.ControlService.DetachVolume:input_type -> npid.v1.DetachVolumeRequest
+	14, // 41: npid.v1.ControlService.UnlockVolume:input_type -> npid.v1.UnlockVolumeRequest
+	16, // 42: npid.v1.ControlService.UpdateVolume:input_type -> npid.v1.UpdateVolumeRequest
+	20, // 43: npid.v1.ControlService.RescanVolume:input_type -> npid.v1.RescanVolumeRequest
+	22, // 44: npid.v1.ControlService.GetVolume:input_type -> npid.v1.GetVolumeRequest
+	24, // 45: npid.v1.ControlService.ListVolumes:input_type -> npid.v1.ListVolumesRequest
+	52, // 46: npid.v1.ControlService.Discover:input_type -> npid.v1.DiscoverRequest
+	53, // 47: npid.v1.ControlService.CheckDevice:input_type -> npid.v1.CheckDeviceRequest
+	54, // 48: npid.v1.ControlService.CheckVolume:input_type -> npid.v1.CheckVolumeRequest
+	55, // 49: npid.v1.ControlService.SetLabels:input_type -> npid.v1.SetLabelsRequest
+	56, // 50: npid.v1.ControlService.SetSecretFiles:input_type -> npid.v1.SetSecretFilesRequest
+	26, // 51: npid.v1.ControlService.SetLimits:input_type -> npid.v1.SetLimitsRequest
+	28, // 52: npid.v1.ControlService.GetStats:input_type -> npid.v1.GetStatsRequest
+	30, // 53: npid.v1.ControlService.Watch:input_type -> npid.v1.WatchRequest
+	33, // 54: npid.v1.ControlService.GetAccel:input_type -> npid.v1.GetAccelRequest
+	35, // 55: npid.v1.ControlService.SetAccel:input_type -> npid.v1.SetAccelRequest
+	1,  // 56: npid.v1.ControlService.GetStatus:output_type -> npid.v1.GetStatusResponse
+	3,  // 57: npid.v1.ControlService.CreateDevice:output_type -> npid.v1.CreateDeviceResponse
+	5,  // 58: npid.v1.ControlService.DeleteDevice:output_type -> npid.v1.DeleteDeviceResponse
+	7,  // 59: npid.v1.ControlService.GetDevice:output_type -> npid.v1.GetDeviceResponse
+	9,  // 60: npid.v1.ControlService.ListDevices:output_type -> npid.v1.ListDevicesResponse
+	11, // 61: npid.v1.ControlService.AttachVolume:output_type -> npid.v1.AttachVolumeResponse
+	13, // 62: npid.v1.ControlService.DetachVolume:output_type -> npid.v1.DetachVolumeResponse
+	15, // 63: npid.v1.ControlService.UnlockVolume:output_type -> npid.v1.UnlockVolumeResponse
+	19, // 64: npid.v1.ControlService.UpdateVolume:output_type -> npid.v1.UpdateVolumeResponse
+	21, // 65: npid.v1.ControlService.RescanVolume:output_type -> npid.v1.RescanVolumeResponse
+	23, // 66: npid.v1.ControlService.GetVolume:output_type -> npid.v1.GetVolumeResponse
+	25, // 67: npid.v1.ControlService.ListVolumes:output_type -> npid.v1.ListVolumesResponse
+	57, // 68: npid.v1.ControlService.Discover:output_type -> npid.v1.DiscoverResponse
+	58, // 69: npid.v1.ControlService.CheckDevice:output_type -> npid.v1.CheckDeviceResponse
+	59, // 70: npid.v1.ControlService.CheckVolume:output_type -> npid.v1.CheckVolumeResponse
+	60, // 71: npid.v1.ControlService.SetLabels:output_type -> npid.v1.SetLabelsResponse
+	61, // 72: npid.v1.ControlService.SetSecretFiles:output_type -> npid.v1.SetSecretFilesResponse
+	27, // 73: npid.v1.ControlService.SetLimits:output_type -> npid.v1.SetLimitsResponse
+	29, // 74: npid.v1.ControlService.GetStats:output_type -> npid.v1.GetStatsResponse
+	31, // 75: npid.v1.ControlService.Watch:output_type -> npid.v1.WatchResponse
+	34, // 76: npid.v1.ControlService.GetAccel:output_type -> npid.v1.GetAccelResponse
+	36, // 77: npid.v1.ControlService.SetAccel:output_type -> npid.v1.SetAccelResponse
+	56, // [56:78] is the sub-list for method output_type
+	34, // [34:56] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_npid_v1_control_proto_init() }
@@ -2330,6 +2431,7 @@ func file_npid_v1_control_proto_init() {
 	}
 	file_npid_v1_device_proto_init()
 	file_npid_v1_limits_proto_init()
+	file_npid_v1_provision_proto_init()
 	file_npid_v1_stats_proto_init()
 	file_npid_v1_volume_proto_init()
 	file_npid_v1_control_proto_msgTypes[18].OneofWrappers = []any{}
@@ -2347,7 +2449,7 @@ func file_npid_v1_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_npid_v1_control_proto_rawDesc), len(file_npid_v1_control_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   38,
+			NumMessages:   41,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

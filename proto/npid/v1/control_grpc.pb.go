@@ -19,23 +19,28 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	ControlService_GetStatus_FullMethodName    = "/npid.v1.ControlService/GetStatus"
-	ControlService_CreateDevice_FullMethodName = "/npid.v1.ControlService/CreateDevice"
-	ControlService_DeleteDevice_FullMethodName = "/npid.v1.ControlService/DeleteDevice"
-	ControlService_GetDevice_FullMethodName    = "/npid.v1.ControlService/GetDevice"
-	ControlService_ListDevices_FullMethodName  = "/npid.v1.ControlService/ListDevices"
-	ControlService_AttachVolume_FullMethodName = "/npid.v1.ControlService/AttachVolume"
-	ControlService_DetachVolume_FullMethodName = "/npid.v1.ControlService/DetachVolume"
-	ControlService_UnlockVolume_FullMethodName = "/npid.v1.ControlService/UnlockVolume"
-	ControlService_UpdateVolume_FullMethodName = "/npid.v1.ControlService/UpdateVolume"
-	ControlService_RescanVolume_FullMethodName = "/npid.v1.ControlService/RescanVolume"
-	ControlService_GetVolume_FullMethodName    = "/npid.v1.ControlService/GetVolume"
-	ControlService_ListVolumes_FullMethodName  = "/npid.v1.ControlService/ListVolumes"
-	ControlService_SetLimits_FullMethodName    = "/npid.v1.ControlService/SetLimits"
-	ControlService_GetStats_FullMethodName     = "/npid.v1.ControlService/GetStats"
-	ControlService_Watch_FullMethodName        = "/npid.v1.ControlService/Watch"
-	ControlService_GetAccel_FullMethodName     = "/npid.v1.ControlService/GetAccel"
-	ControlService_SetAccel_FullMethodName     = "/npid.v1.ControlService/SetAccel"
+	ControlService_GetStatus_FullMethodName      = "/npid.v1.ControlService/GetStatus"
+	ControlService_CreateDevice_FullMethodName   = "/npid.v1.ControlService/CreateDevice"
+	ControlService_DeleteDevice_FullMethodName   = "/npid.v1.ControlService/DeleteDevice"
+	ControlService_GetDevice_FullMethodName      = "/npid.v1.ControlService/GetDevice"
+	ControlService_ListDevices_FullMethodName    = "/npid.v1.ControlService/ListDevices"
+	ControlService_AttachVolume_FullMethodName   = "/npid.v1.ControlService/AttachVolume"
+	ControlService_DetachVolume_FullMethodName   = "/npid.v1.ControlService/DetachVolume"
+	ControlService_UnlockVolume_FullMethodName   = "/npid.v1.ControlService/UnlockVolume"
+	ControlService_UpdateVolume_FullMethodName   = "/npid.v1.ControlService/UpdateVolume"
+	ControlService_RescanVolume_FullMethodName   = "/npid.v1.ControlService/RescanVolume"
+	ControlService_GetVolume_FullMethodName      = "/npid.v1.ControlService/GetVolume"
+	ControlService_ListVolumes_FullMethodName    = "/npid.v1.ControlService/ListVolumes"
+	ControlService_Discover_FullMethodName       = "/npid.v1.ControlService/Discover"
+	ControlService_CheckDevice_FullMethodName    = "/npid.v1.ControlService/CheckDevice"
+	ControlService_CheckVolume_FullMethodName    = "/npid.v1.ControlService/CheckVolume"
+	ControlService_SetLabels_FullMethodName      = "/npid.v1.ControlService/SetLabels"
+	ControlService_SetSecretFiles_FullMethodName = "/npid.v1.ControlService/SetSecretFiles"
+	ControlService_SetLimits_FullMethodName      = "/npid.v1.ControlService/SetLimits"
+	ControlService_GetStats_FullMethodName       = "/npid.v1.ControlService/GetStats"
+	ControlService_Watch_FullMethodName          = "/npid.v1.ControlService/Watch"
+	ControlService_GetAccel_FullMethodName       = "/npid.v1.ControlService/GetAccel"
+	ControlService_SetAccel_FullMethodName       = "/npid.v1.ControlService/SetAccel"
 )
 
 // ControlServiceClient is the client API for ControlService service.
@@ -67,6 +72,16 @@ type ControlServiceClient interface {
 	RescanVolume(ctx context.Context, in *RescanVolumeRequest, opts ...grpc.CallOption) (*RescanVolumeResponse, error)
 	GetVolume(ctx context.Context, in *GetVolumeRequest, opts ...grpc.CallOption) (*GetVolumeResponse, error)
 	ListVolumes(ctx context.Context, in *ListVolumesRequest, opts ...grpc.CallOption) (*ListVolumesResponse, error)
+	// Lists a target's subsystems and namespaces.
+	Discover(ctx context.Context, in *DiscoverRequest, opts ...grpc.CallOption) (*DiscoverResponse, error)
+	// Checks a device's values, and changes nothing.
+	CheckDevice(ctx context.Context, in *CheckDeviceRequest, opts ...grpc.CallOption) (*CheckDeviceResponse, error)
+	// Checks a volume's values and, unless it is attached, that its target has it. It changes nothing.
+	CheckVolume(ctx context.Context, in *CheckVolumeRequest, opts ...grpc.CallOption) (*CheckVolumeResponse, error)
+	// Changes the labels of a device or a volume.
+	SetLabels(ctx context.Context, in *SetLabelsRequest, opts ...grpc.CallOption) (*SetLabelsResponse, error)
+	// Notes which files a volume's secrets came from.
+	SetSecretFiles(ctx context.Context, in *SetSecretFilesRequest, opts ...grpc.CallOption) (*SetSecretFilesResponse, error)
 	// Changes the rate limits of a volume, or those that a device's volumes share.
 	SetLimits(ctx context.Context, in *SetLimitsRequest, opts ...grpc.CallOption) (*SetLimitsResponse, error)
 	// Reads the counters of volumes and pollers.
@@ -207,6 +222,56 @@ func (c *controlServiceClient) ListVolumes(ctx context.Context, in *ListVolumesR
 	return out, nil
 }
 
+func (c *controlServiceClient) Discover(ctx context.Context, in *DiscoverRequest, opts ...grpc.CallOption) (*DiscoverResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DiscoverResponse)
+	err := c.cc.Invoke(ctx, ControlService_Discover_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) CheckDevice(ctx context.Context, in *CheckDeviceRequest, opts ...grpc.CallOption) (*CheckDeviceResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CheckDeviceResponse)
+	err := c.cc.Invoke(ctx, ControlService_CheckDevice_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) CheckVolume(ctx context.Context, in *CheckVolumeRequest, opts ...grpc.CallOption) (*CheckVolumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CheckVolumeResponse)
+	err := c.cc.Invoke(ctx, ControlService_CheckVolume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) SetLabels(ctx context.Context, in *SetLabelsRequest, opts ...grpc.CallOption) (*SetLabelsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SetLabelsResponse)
+	err := c.cc.Invoke(ctx, ControlService_SetLabels_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) SetSecretFiles(ctx context.Context, in *SetSecretFilesRequest, opts ...grpc.CallOption) (*SetSecretFilesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SetSecretFilesResponse)
+	err := c.cc.Invoke(ctx, ControlService_SetSecretFiles_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *controlServiceClient) SetLimits(ctx context.Context, in *SetLimitsRequest, opts ...grpc.CallOption) (*SetLimitsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(SetLimitsResponse)
@@ -295,6 +360,16 @@ type ControlServiceServer interface {
 	RescanVolume(context.Context, *RescanVolumeRequest) (*RescanVolumeResponse, error)
 	GetVolume(context.Context, *GetVolumeRequest) (*GetVolumeResponse, error)
 	ListVolumes(context.Context, *ListVolumesRequest) (*ListVolumesResponse, error)
+	// Lists a target's subsystems and namespaces.
+	Discover(context.Context, *DiscoverRequest) (*DiscoverResponse, error)
+	// Checks a device's values, and changes nothing.
+	CheckDevice(context.Context, *CheckDeviceRequest) (*CheckDeviceResponse, error)
+	// Checks a volume's values and, unless it is attached, that its target has it. It changes nothing.
+	CheckVolume(context.Context, *CheckVolumeRequest) (*CheckVolumeResponse, error)
+	// Changes the labels of a device or a volume.
+	SetLabels(context.Context, *SetLabelsRequest) (*SetLabelsResponse, error)
+	// Notes which files a volume's secrets came from.
+	SetSecretFiles(context.Context, *SetSecretFilesRequest) (*SetSecretFilesResponse, error)
 	// Changes the rate limits of a volume, or those that a device's volumes share.
 	SetLimits(context.Context, *SetLimitsRequest) (*SetLimitsResponse, error)
 	// Reads the counters of volumes and pollers.
@@ -350,6 +425,21 @@ func (UnimplementedControlServiceServer) GetVolume(context.Context, *GetVolumeRe
 }
 func (UnimplementedControlServiceServer) ListVolumes(context.Context, *ListVolumesRequest) (*ListVolumesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListVolumes not implemented")
+}
+func (UnimplementedControlServiceServer) Discover(context.Context, *DiscoverRequest) (*DiscoverResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Discover not implemented")
+}
+func (UnimplementedControlServiceServer) CheckDevice(context.Context, *CheckDeviceRequest) (*CheckDeviceResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CheckDevice not implemented")
+}
+func (UnimplementedControlServiceServer) CheckVolume(context.Context, *CheckVolumeRequest) (*CheckVolumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CheckVolume not implemented")
+}
+func (UnimplementedControlServiceServer) SetLabels(context.Context, *SetLabelsRequest) (*SetLabelsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetLabels not implemented")
+}
+func (UnimplementedControlServiceServer) SetSecretFiles(context.Context, *SetSecretFilesRequest) (*SetSecretFilesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetSecretFiles not implemented")
 }
 func (UnimplementedControlServiceServer) SetLimits(context.Context, *SetLimitsRequest) (*SetLimitsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SetLimits not implemented")
@@ -603,6 +693,96 @@ func _ControlService_ListVolumes_Handler(srv interface{}, ctx context.Context, d
 	return interceptor(ctx, in, info, handler)
 }
 
+func _ControlService_Discover_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DiscoverRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).Discover(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_Discover_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).Discover(ctx, req.(*DiscoverRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ControlService_CheckDevice_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CheckDeviceRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).CheckDevice(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_CheckDevice_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).CheckDevice(ctx, req.(*CheckDeviceRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ControlService_CheckVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CheckVolumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).CheckVolume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_CheckVolume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).CheckVolume(ctx, req.(*CheckVolumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ControlService_SetLabels_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SetLabelsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).SetLabels(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_SetLabels_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).SetLabels(ctx, req.(*SetLabelsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ControlService_SetSecretFiles_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SetSecretFilesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).SetSecretFiles(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_SetSecretFiles_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).SetSecretFiles(ctx, req.(*SetSecretFilesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _ControlService_SetLimits_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(SetLimitsRequest)
 	if err := dec(in); err != nil {
@@ -740,6 +920,26 @@ var ControlService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListVolumes",
 			Handler:    _ControlService_ListVolumes_Handler,
+		},
+		{
+			MethodName: "Discover",
+			Handler:    _ControlService_Discover_Handler,
+		},
+		{
+			MethodName: "CheckDevice",
+			Handler:    _ControlService_CheckDevice_Handler,
+		},
+		{
+			MethodName: "CheckVolume",
+			Handler:    _ControlService_CheckVolume_Handler,
+		},
+		{
+			MethodName: "SetLabels",
+			Handler:    _ControlService_SetLabels_Handler,
+		},
+		{
+			MethodName: "SetSecretFiles",
+			Handler:    _ControlService_SetSecretFiles_Handler,
 		},
 		{
 			MethodName: "SetLimits",

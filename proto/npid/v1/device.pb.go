@@ -623,7 +623,8 @@ type Device struct {
 	// In order of namespace id.
 	VolumeIds []string `protobuf:"bytes,10,rep,name=volume_ids,json=volumeIds,proto3" json:"volume_ids,omitempty"`
 	// Shared by its volumes.
-	Limits        *Limits `protobuf:"bytes,11,opt,name=limits,proto3" json:"limits,omitempty"`
+	Limits        *Limits           `protobuf:"bytes,11,opt,name=limits,proto3" json:"limits,omitempty"`
+	Labels        map[string]string `protobuf:"bytes,30,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -735,6 +736,13 @@ func (x *Device) GetLimits() *Limits {
 	return nil
 }
 
+func (x *Device) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
 var File_npid_v1_device_proto protoreflect.FileDescriptor
 
 const file_npid_v1_device_proto_rawDesc = "" +
@@ -776,7 +784,7 @@ const file_npid_v1_device_proto_rawDesc = "" +
 	"\x03tcp\x18\x02 \x01(\v2\x10.npid.v1.TcpSpecH\x00R\x03tcp\x127\n" +
 	"\n" +
 	"virtio_blk\x18\x03 \x01(\v2\x16.npid.v1.VirtioBlkSpecH\x00R\tvirtioBlkB\x06\n" +
-	"\x04kind\"\xc6\x02\n" +
+	"\x04kind\"\xb6\x03\n" +
 	"\x06Device\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06handle\x18\x02 \x01(\tR\x06handle\x12'\n" +
@@ -791,7 +799,11 @@ const file_npid_v1_device_proto_rawDesc = "" +
 	"\n" +
 	"volume_ids\x18\n" +
 	" \x03(\tR\tvolumeIds\x12'\n" +
-	"\x06limits\x18\v \x01(\v2\x0f.npid.v1.LimitsR\x06limits*U\n" +
+	"\x06limits\x18\v \x01(\v2\x0f.npid.v1.LimitsR\x06limits\x123\n" +
+	"\x06labels\x18\x1e \x03(\v2\x1b.npid.v1.Device.LabelsEntryR\x06labels\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*U\n" +
 	"\tTransport\x12\x19\n" +
 	"\x15TRANSPORT_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13TRANSPORT_VFIO_USER\x10\x01\x12\x14\n" +
@@ -826,7 +838,7 @@ func file_npid_v1_device_proto_rawDescGZIP() []byte {
 }
 
 var file_npid_v1_device_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_npid_v1_device_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_npid_v1_device_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_npid_v1_device_proto_goTypes = []any{
 	(Transport)(0),        // 0: npid.v1.Transport
 	(Doorbells)(0),        // 1: npid.v1.Doorbells
@@ -837,23 +849,25 @@ var file_npid_v1_device_proto_goTypes = []any{
 	(*VirtioBlkSpec)(nil), // 6: npid.v1.VirtioBlkSpec
 	(*DeviceSpec)(nil),    // 7: npid.v1.DeviceSpec
 	(*Device)(nil),        // 8: npid.v1.Device
-	(*Limits)(nil),        // 9: npid.v1.Limits
+	nil,                   // 9: npid.v1.Device.LabelsEntry
+	(*Limits)(nil),        // 10: npid.v1.Limits
 }
 var file_npid_v1_device_proto_depIdxs = []int32{
-	0, // 0: npid.v1.PcieSpec.transport:type_name -> npid.v1.Transport
-	1, // 1: npid.v1.PcieSpec.doorbells:type_name -> npid.v1.Doorbells
-	2, // 2: npid.v1.PcieSpec.interrupts:type_name -> npid.v1.Interrupts
-	4, // 3: npid.v1.DeviceSpec.pcie:type_name -> npid.v1.PcieSpec
-	5, // 4: npid.v1.DeviceSpec.tcp:type_name -> npid.v1.TcpSpec
-	6, // 5: npid.v1.DeviceSpec.virtio_blk:type_name -> npid.v1.VirtioBlkSpec
-	7, // 6: npid.v1.Device.spec:type_name -> npid.v1.DeviceSpec
-	3, // 7: npid.v1.Device.state:type_name -> npid.v1.DeviceState
-	9, // 8: npid.v1.Device.limits:type_name -> npid.v1.Limits
-	9, // [9:9] is the sub-list for method output_type
-	9, // [9:9] is the sub-list for method input_type
-	9, // [9:9] is the sub-list for extension type_name
-	9, // [9:9] is the sub-list for extension extendee
-	0, // [0:9] is the sub-list for field type_name
+	0,  // 0: npid.v1.PcieSpec.transport:type_name -> npid.v1.Transport
+	1,  // 1: npid.v1.PcieSpec.doorbells:type_name -> npid.v1.Doorbells
+	2,  // 2: npid.v1.PcieSpec.interrupts:type_name -> npid.v1.Interrupts
+	4,  // 3: npid.v1.DeviceSpec.pcie:type_name -> npid.v1.PcieSpec
+	5,  // 4: npid.v1.DeviceSpec.tcp:type_name -> npid.v1.TcpSpec
+	6,  // 5: npid.v1.DeviceSpec.virtio_blk:type_name -> npid.v1.VirtioBlkSpec
+	7,  // 6: npid.v1.Device.spec:type_name -> npid.v1.DeviceSpec
+	3,  // 7: npid.v1.Device.state:type_name -> npid.v1.DeviceState
+	10, // 8: npid.v1.Device.limits:type_name -> npid.v1.Limits
+	9,  // 9: npid.v1.Device.labels:type_name -> npid.v1.Device.LabelsEntry
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_npid_v1_device_proto_init() }
@@ -874,7 +888,7 @@ func file_npid_v1_device_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_npid_v1_device_proto_rawDesc), len(file_npid_v1_device_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   5,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -703,7 +703,8 @@ func (x *Connection) GetTls() *Tls {
 
 type VolumeSpec struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The remote namespace's NGUID or UUID, as UUID text.
+	// The remote namespace's NGUID or UUID, as UUID text. A request may also give "uuid." or "eui." and an
+	// id, as in Linux's wwid, or "nsid." and the namespace's number in connection.subnqn.
 	Id         string      `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Connection *Connection `protobuf:"bytes,2,opt,name=connection,proto3" json:"connection,omitempty"`
 	// If absent, data is stored as the host writes it.
@@ -885,7 +886,11 @@ type Volume struct {
 	// Identifies its key without revealing it. Empty if it is not encrypted.
 	KeyCheck string `protobuf:"bytes,30,opt,name=key_check,json=keyCheck,proto3" json:"key_check,omitempty"`
 	// Signs that it has the wrong key or layout, or that its key service has lost its key.
-	Warnings      []string `protobuf:"bytes,31,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	Warnings []string          `protobuf:"bytes,31,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	Labels   map[string]string `protobuf:"bytes,60,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The file that each secret came from, by the path of its field in the spec, such as "encryption.key".
+	// These are the caller's notes, and the daemon opens none. An empty one means that no file is known.
+	SecretFiles   map[string]string `protobuf:"bytes,61,rep,name=secret_files,json=secretFiles,proto3" json:"secret_files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1025,6 +1030,20 @@ func (x *Volume) GetWarnings() []string {
 	return nil
 }
 
+func (x *Volume) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *Volume) GetSecretFiles() map[string]string {
+	if x != nil {
+		return x.SecretFiles
+	}
+	return nil
+}
+
 var File_npid_v1_volume_proto protoreflect.FileDescriptor
 
 const file_npid_v1_volume_proto_rawDesc = "" +
@@ -1090,7 +1109,7 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"last_error\x18\x04 \x01(\tR\tlastError\x12\x1e\n" +
 	"\n" +
 	"reconnects\x18\x05 \x01(\x04R\n" +
-	"reconnects\"\xe0\x03\n" +
+	"reconnects\"\xd5\x05\n" +
 	"\x06Volume\x12'\n" +
 	"\x04spec\x18\x01 \x01(\v2\x13.npid.v1.VolumeSpecR\x04spec\x12\x16\n" +
 	"\x06device\x18\x02 \x01(\tR\x06device\x12\x12\n" +
@@ -1109,7 +1128,15 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"\tdiscovery\x18\f \x03(\v2\r.npid.v1.PathR\tdiscovery\x12\x16\n" +
 	"\x06fences\x18\r \x01(\rR\x06fences\x12\x1b\n" +
 	"\tkey_check\x18\x1e \x01(\tR\bkeyCheck\x12\x1a\n" +
-	"\bwarnings\x18\x1f \x03(\tR\bwarnings*\x9c\x01\n" +
+	"\bwarnings\x18\x1f \x03(\tR\bwarnings\x123\n" +
+	"\x06labels\x18< \x03(\v2\x1b.npid.v1.Volume.LabelsEntryR\x06labels\x12C\n" +
+	"\fsecret_files\x18= \x03(\v2 .npid.v1.Volume.SecretFilesEntryR\vsecretFiles\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
+	"\x10SecretFilesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\x9c\x01\n" +
 	"\x0fMultipathPolicy\x12 \n" +
 	"\x1cMULTIPATH_POLICY_UNSPECIFIED\x10\x00\x12\x1d\n" +
 	"\x19MULTIPATH_POLICY_FAILOVER\x10\x01\x12 \n" +
@@ -1155,7 +1182,7 @@ func file_npid_v1_volume_proto_rawDescGZIP() []byte {
 }
 
 var file_npid_v1_volume_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_npid_v1_volume_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_npid_v1_volume_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_npid_v1_volume_proto_goTypes = []any{
 	(MultipathPolicy)(0),   // 0: npid.v1.MultipathPolicy
 	(TweakLayout)(0),       // 1: npid.v1.TweakLayout
@@ -1170,7 +1197,9 @@ var file_npid_v1_volume_proto_goTypes = []any{
 	(*VolumeSpec)(nil),     // 10: npid.v1.VolumeSpec
 	(*Path)(nil),           // 11: npid.v1.Path
 	(*Volume)(nil),         // 12: npid.v1.Volume
-	(*Limits)(nil),         // 13: npid.v1.Limits
+	nil,                    // 13: npid.v1.Volume.LabelsEntry
+	nil,                    // 14: npid.v1.Volume.SecretFilesEntry
+	(*Limits)(nil),         // 15: npid.v1.Limits
 }
 var file_npid_v1_volume_proto_depIdxs = []int32{
 	5,  // 0: npid.v1.Encryption.key:type_name -> npid.v1.Key
@@ -1185,13 +1214,15 @@ var file_npid_v1_volume_proto_depIdxs = []int32{
 	10, // 9: npid.v1.Volume.spec:type_name -> npid.v1.VolumeSpec
 	3,  // 10: npid.v1.Volume.state:type_name -> npid.v1.VolumeState
 	11, // 11: npid.v1.Volume.paths:type_name -> npid.v1.Path
-	13, // 12: npid.v1.Volume.limits:type_name -> npid.v1.Limits
+	15, // 12: npid.v1.Volume.limits:type_name -> npid.v1.Limits
 	11, // 13: npid.v1.Volume.discovery:type_name -> npid.v1.Path
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	13, // 14: npid.v1.Volume.labels:type_name -> npid.v1.Volume.LabelsEntry
+	14, // 15: npid.v1.Volume.secret_files:type_name -> npid.v1.Volume.SecretFilesEntry
+	16, // [16:16] is the sub-list for method output_type
+	16, // [16:16] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_npid_v1_volume_proto_init() }
@@ -1208,7 +1239,7 @@ func file_npid_v1_volume_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_npid_v1_volume_proto_rawDesc), len(file_npid_v1_volume_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
