@@ -26,14 +26,23 @@ func (a *app) attachCommand() *cobra.Command {
 		Use: "attach VOLUME --device DEVICE", Aliases: []string{"add"}, Short: "Connect a remote volume and show it on a device",
 		Long: `Connect a remote volume and show it as a namespace of a device.
 
-VOLUME is the remote namespace's NGUID or UUID. Without --key-file, data is stored
+VOLUME is the remote namespace's NGUID or UUID, or its wwid, as in uuid.ID or eui.ID.
+Without --key-file, data is stored
 as the host writes it. A key's file may be - for standard input. Settings that
 are left out come from the daemon's configuration.`,
 		Example: `  npictl volume attach UUID -d pf0vf0 --discovery 192.0.2.10 --key-file disk.key
   npictl volume attach UUID -d pf0vf0 --subnqn NQN --path 192.0.2.10 --path 192.0.2.11`,
 	}
 	o := a.addAttachFlags(cmd)
-	return a.leaf(cmd, operand{what: "the volume's UUID"}, func(ctx context.Context, id string) error {
+	request := &npidv1.AttachVolumeRequest{Volume: o.spec}
+	remoteNSID := cmd.Flags().Uint32("remote-nsid", 0, "in place of VOLUME, its `NSID` in the subsystem of --subnqn")
+	cmd.Flags().Uint32Var(&request.Nsid, "nsid", 0, "the `NSID` that the host sees, if not the lowest free one")
+	labelFlag(cmd, &request.Labels)
+	return a.leaf(cmd, operand{what: "the volume's UUID", optional: true}, func(ctx context.Context, id string) error {
+		id, err := volumeNamed(id, *remoteNSID)
+		if err != nil {
+			return err
+		}
 		if err := refuseEmpty(cmd, "key-file", "host-secret-file", "controller-secret-file", "tls-key-file"); err != nil {
 			return err
 		}
@@ -44,7 +53,8 @@ are left out come from the daemon's configuration.`,
 			return err
 		}
 		o.spec.Id = id
-		reply, err := a.client.AttachVolume(ctx, &npidv1.AttachVolumeRequest{Device: o.device, Volume: o.spec})
+		request.Device, request.SecretFiles = o.device, secretFiles(cmd)
+		reply, err := a.client.AttachVolume(ctx, request)
 		if err != nil {
 			return err
 		}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -19,7 +20,7 @@ func (a *app) deviceCommand() *cobra.Command {
 	name := operand{what: "a device's name, such as pf0vf0", complete: a.completing(a.deviceNames)}
 	return group("device", "Create, list and delete the drives that hosts see",
 		a.createDeviceCommand(),
-		a.leaf(&cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List devices"}, operand{}, a.listDevices),
+		a.listDevicesCommand(),
 		a.showDeviceCommand(name),
 		a.leaf(&cobra.Command{Use: "delete DEVICE", Aliases: []string{"rm"}, Short: "Delete a device that has no volumes"}, name, a.deleteDevice),
 	)
@@ -41,6 +42,10 @@ func (a *app) createDeviceCommand() *cobra.Command {
 	f.StringVar(&pcie.Group, "group", "", "the `group` that may connect, in place of the daemon's")
 	f.Uint32Var(&pcie.MaxQueues, "max-queues", 0, "the most I/O queues that the host may make")
 	f.BoolVar(&pcie.NoShadowDoorbells, "no-shadow-doorbells", false, "do not offer shadow doorbells to the host")
+	request := &npidv1.CreateDeviceRequest{}
+	f.StringVar(&request.Serial, "serial", "", "the serial `number` that the host sees, if not a random one")
+	f.StringVar(&request.Nqn, "nqn", "", "the subsystem `NQN` that the host sees, if not a random one")
+	labelFlag(cmd, &request.Labels)
 	outage := f.Duration("max-outage", 10*time.Minute, "the longest outage of a volume that a Linux host waits out")
 	f.StringSliceVar(&tcp.Listeners, "listen", nil, "`ip:port` on which the subsystem listens (repeatable)")
 	f.StringArrayVar(&tcp.Hosts, "allow-host", nil, "`NQN` of a host that may connect (repeatable)")
@@ -56,7 +61,8 @@ func (a *app) createDeviceCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		reply, err := a.client.CreateDevice(ctx, &npidv1.CreateDeviceRequest{Spec: spec})
+		request.Spec = spec
+		reply, err := a.client.CreateDevice(ctx, request)
 		if err != nil {
 			return err
 		}
@@ -119,11 +125,19 @@ func deviceState(d *npidv1.Device) string {
 	return word(d.GetState())
 }
 
-func (a *app) listDevices(ctx context.Context, _ string) error {
+func (a *app) listDevicesCommand() *cobra.Command {
+	var selected selector
+	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List devices"}
+	selectorFlag(cmd, &selected, "list only those with these labels")
+	return a.leaf(cmd, operand{}, func(ctx context.Context, _ string) error { return a.listDevices(ctx, selected) })
+}
+
+func (a *app) listDevices(ctx context.Context, selected selector) error {
 	reply, err := a.client.ListDevices(ctx, &npidv1.ListDevicesRequest{})
 	if err != nil {
 		return err
 	}
+	reply.Devices = slices.DeleteFunc(reply.Devices, func(d *npidv1.Device) bool { return !selected.matches(d.GetLabels()) })
 	return a.show(reply, func() {
 		t := newTable("DEVICE", "KIND", "STATE", "QUEUES", "VOLUMES", "ADDRESS")
 		for _, d := range reply.GetDevices() {
@@ -158,6 +172,7 @@ func (a *app) showDevice(ctx context.Context, name string) error {
 		t.field("NQN", d.GetNqn())
 		t.field("Serial", d.GetSerial())
 		t.field("SMA handle", d.GetHandle())
+		t.field("Labels", describeLabels(d.GetLabels()))
 		t.field("Limits", describeLimits(d.GetLimits()))
 		for _, id := range d.GetVolumeIds() {
 			t.field("Volume", id)

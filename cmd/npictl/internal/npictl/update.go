@@ -48,6 +48,7 @@ the paths that go.`,
 		if err != nil {
 			return err
 		}
+		a.noteSecretFiles(ctx, cmd, id)
 		v := reply.GetVolume()
 		return a.show(v, func() { a.printf("Updated %s: %s, %s paths live.", id, summarizeVolume(v), livePaths(v)) })
 	})

@@ -97,8 +97,13 @@ func (a *app) listVolumesCommand() *cobra.Command {
 	request := &npidv1.ListVolumesRequest{}
 	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List volumes"}
 	a.deviceFlag(cmd, &request.Device, "list only this device's")
+	var selected selector
+	selectorFlag(cmd, &selected, "list only those that have these labels, or whose device has")
 	return a.leaf(cmd, operand{}, func(ctx context.Context, _ string) error {
 		reply, err := a.client.ListVolumes(ctx, request)
+		if err == nil {
+			reply.Volumes, err = a.selectVolumes(ctx, selected, reply.Volumes)
+		}
 		if err != nil {
 			return err
 		}
@@ -134,6 +139,7 @@ func describeVolume(v *npidv1.Volume) *table {
 	} else {
 		t.field("Encryption", "none")
 	}
+	t.field("Labels", describeLabels(v.GetLabels()))
 	t.field("Limits", describeLimits(v.GetLimits()))
 
 	c := cmp.Or(spec.GetConnection(), &npidv1.Connection{})
