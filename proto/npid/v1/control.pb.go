@@ -769,9 +769,11 @@ func (*DetachVolumeResponse) Descriptor() ([]byte, []int) {
 }
 
 type UnlockVolumeRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	VolumeId      string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
-	Key           *Key                   `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	VolumeId string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	Key      *Key                   `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	// For a LUKS2 volume, in place of key.
+	Passphrase    []byte `protobuf:"bytes,10,opt,name=passphrase,proto3" json:"passphrase,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -816,6 +818,13 @@ func (x *UnlockVolumeRequest) GetVolumeId() string {
 func (x *UnlockVolumeRequest) GetKey() *Key {
 	if x != nil {
 		return x.Key
+	}
+	return nil
+}
+
+func (x *UnlockVolumeRequest) GetPassphrase() []byte {
+	if x != nil {
+		return x.Passphrase
 	}
 	return nil
 }
@@ -988,6 +997,640 @@ func (x *UpdateVolumeRequest) GetClearTls() bool {
 	return false
 }
 
+type AddPassphraseRequest struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	VolumeId string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	// One that opens the volume now.
+	Passphrase    []byte `protobuf:"bytes,2,opt,name=passphrase,proto3" json:"passphrase,omitempty"`
+	NewPassphrase []byte `protobuf:"bytes,3,opt,name=new_passphrase,json=newPassphrase,proto3" json:"new_passphrase,omitempty"`
+	// The new one cannot be guessed, so it needs no slow key derivation.
+	RandomPassphrase bool `protobuf:"varint,4,opt,name=random_passphrase,json=randomPassphrase,proto3" json:"random_passphrase,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *AddPassphraseRequest) Reset() {
+	*x = AddPassphraseRequest{}
+	mi := &file_npid_v1_control_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AddPassphraseRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AddPassphraseRequest) ProtoMessage() {}
+
+func (x *AddPassphraseRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AddPassphraseRequest.ProtoReflect.Descriptor instead.
+func (*AddPassphraseRequest) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *AddPassphraseRequest) GetVolumeId() string {
+	if x != nil {
+		return x.VolumeId
+	}
+	return ""
+}
+
+func (x *AddPassphraseRequest) GetPassphrase() []byte {
+	if x != nil {
+		return x.Passphrase
+	}
+	return nil
+}
+
+func (x *AddPassphraseRequest) GetNewPassphrase() []byte {
+	if x != nil {
+		return x.NewPassphrase
+	}
+	return nil
+}
+
+func (x *AddPassphraseRequest) GetRandomPassphrase() bool {
+	if x != nil {
+		return x.RandomPassphrase
+	}
+	return false
+}
+
+type AddPassphraseResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Volume        *Volume                `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AddPassphraseResponse) Reset() {
+	*x = AddPassphraseResponse{}
+	mi := &file_npid_v1_control_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AddPassphraseResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AddPassphraseResponse) ProtoMessage() {}
+
+func (x *AddPassphraseResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AddPassphraseResponse.ProtoReflect.Descriptor instead.
+func (*AddPassphraseResponse) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *AddPassphraseResponse) GetVolume() *Volume {
+	if x != nil {
+		return x.Volume
+	}
+	return nil
+}
+
+type RemovePassphraseRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	VolumeId      string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	Passphrase    []byte                 `protobuf:"bytes,2,opt,name=passphrase,proto3" json:"passphrase,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemovePassphraseRequest) Reset() {
+	*x = RemovePassphraseRequest{}
+	mi := &file_npid_v1_control_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemovePassphraseRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemovePassphraseRequest) ProtoMessage() {}
+
+func (x *RemovePassphraseRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemovePassphraseRequest.ProtoReflect.Descriptor instead.
+func (*RemovePassphraseRequest) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *RemovePassphraseRequest) GetVolumeId() string {
+	if x != nil {
+		return x.VolumeId
+	}
+	return ""
+}
+
+func (x *RemovePassphraseRequest) GetPassphrase() []byte {
+	if x != nil {
+		return x.Passphrase
+	}
+	return nil
+}
+
+type RemovePassphraseResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Volume        *Volume                `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemovePassphraseResponse) Reset() {
+	*x = RemovePassphraseResponse{}
+	mi := &file_npid_v1_control_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemovePassphraseResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemovePassphraseResponse) ProtoMessage() {}
+
+func (x *RemovePassphraseResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemovePassphraseResponse.ProtoReflect.Descriptor instead.
+func (*RemovePassphraseResponse) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *RemovePassphraseResponse) GetVolume() *Volume {
+	if x != nil {
+		return x.Volume
+	}
+	return nil
+}
+
+type RekeyVolumeRequest struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	VolumeId string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	// Those that are to open the new key. Each must open the present one.
+	Passphrases [][]byte `protobuf:"bytes,2,rep,name=passphrases,proto3" json:"passphrases,omitempty"`
+	// Zero is no limit. If absent, 32 MiB a second.
+	BytesPerSecond *uint64 `protobuf:"varint,3,opt,name=bytes_per_second,json=bytesPerSecond,proto3,oneof" json:"bytes_per_second,omitempty"`
+	// Goes on although some keyslot's passphrase is not given, and so will be lost.
+	DropOtherPassphrases bool `protobuf:"varint,4,opt,name=drop_other_passphrases,json=dropOtherPassphrases,proto3" json:"drop_other_passphrases,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
+}
+
+func (x *RekeyVolumeRequest) Reset() {
+	*x = RekeyVolumeRequest{}
+	mi := &file_npid_v1_control_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RekeyVolumeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RekeyVolumeRequest) ProtoMessage() {}
+
+func (x *RekeyVolumeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RekeyVolumeRequest.ProtoReflect.Descriptor instead.
+func (*RekeyVolumeRequest) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *RekeyVolumeRequest) GetVolumeId() string {
+	if x != nil {
+		return x.VolumeId
+	}
+	return ""
+}
+
+func (x *RekeyVolumeRequest) GetPassphrases() [][]byte {
+	if x != nil {
+		return x.Passphrases
+	}
+	return nil
+}
+
+func (x *RekeyVolumeRequest) GetBytesPerSecond() uint64 {
+	if x != nil && x.BytesPerSecond != nil {
+		return *x.BytesPerSecond
+	}
+	return 0
+}
+
+func (x *RekeyVolumeRequest) GetDropOtherPassphrases() bool {
+	if x != nil {
+		return x.DropOtherPassphrases
+	}
+	return false
+}
+
+type RekeyVolumeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Volume        *Volume                `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RekeyVolumeResponse) Reset() {
+	*x = RekeyVolumeResponse{}
+	mi := &file_npid_v1_control_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RekeyVolumeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RekeyVolumeResponse) ProtoMessage() {}
+
+func (x *RekeyVolumeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RekeyVolumeResponse.ProtoReflect.Descriptor instead.
+func (*RekeyVolumeResponse) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *RekeyVolumeResponse) GetVolume() *Volume {
+	if x != nil {
+		return x.Volume
+	}
+	return nil
+}
+
+type MoveVolumeRequest struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	VolumeId string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	// Its id, connection and encryption. What it holds is overwritten.
+	Destination *VolumeSpec `protobuf:"bytes,2,opt,name=destination,proto3" json:"destination,omitempty"`
+	// Zero is no limit. If absent, 32 MiB a second.
+	BytesPerSecond *uint64 `protobuf:"varint,3,opt,name=bytes_per_second,json=bytesPerSecond,proto3,oneof" json:"bytes_per_second,omitempty"`
+	// Writes blocks of zeroes too, so that dm-crypt reads them as zeroes from an encrypted destination.
+	Fill          bool `protobuf:"varint,4,opt,name=fill,proto3" json:"fill,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MoveVolumeRequest) Reset() {
+	*x = MoveVolumeRequest{}
+	mi := &file_npid_v1_control_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MoveVolumeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MoveVolumeRequest) ProtoMessage() {}
+
+func (x *MoveVolumeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MoveVolumeRequest.ProtoReflect.Descriptor instead.
+func (*MoveVolumeRequest) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *MoveVolumeRequest) GetVolumeId() string {
+	if x != nil {
+		return x.VolumeId
+	}
+	return ""
+}
+
+func (x *MoveVolumeRequest) GetDestination() *VolumeSpec {
+	if x != nil {
+		return x.Destination
+	}
+	return nil
+}
+
+func (x *MoveVolumeRequest) GetBytesPerSecond() uint64 {
+	if x != nil && x.BytesPerSecond != nil {
+		return *x.BytesPerSecond
+	}
+	return 0
+}
+
+func (x *MoveVolumeRequest) GetFill() bool {
+	if x != nil {
+		return x.Fill
+	}
+	return false
+}
+
+type MoveVolumeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Volume        *Volume                `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MoveVolumeResponse) Reset() {
+	*x = MoveVolumeResponse{}
+	mi := &file_npid_v1_control_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MoveVolumeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MoveVolumeResponse) ProtoMessage() {}
+
+func (x *MoveVolumeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MoveVolumeResponse.ProtoReflect.Descriptor instead.
+func (*MoveVolumeResponse) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *MoveVolumeResponse) GetVolume() *Volume {
+	if x != nil {
+		return x.Volume
+	}
+	return nil
+}
+
+type UpdateJobRequest struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	VolumeId string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	// What is absent stays as it is.
+	Paused *bool `protobuf:"varint,2,opt,name=paused,proto3,oneof" json:"paused,omitempty"`
+	// Zero is no limit.
+	BytesPerSecond *uint64 `protobuf:"varint,3,opt,name=bytes_per_second,json=bytesPerSecond,proto3,oneof" json:"bytes_per_second,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *UpdateJobRequest) Reset() {
+	*x = UpdateJobRequest{}
+	mi := &file_npid_v1_control_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateJobRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateJobRequest) ProtoMessage() {}
+
+func (x *UpdateJobRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateJobRequest.ProtoReflect.Descriptor instead.
+func (*UpdateJobRequest) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *UpdateJobRequest) GetVolumeId() string {
+	if x != nil {
+		return x.VolumeId
+	}
+	return ""
+}
+
+func (x *UpdateJobRequest) GetPaused() bool {
+	if x != nil && x.Paused != nil {
+		return *x.Paused
+	}
+	return false
+}
+
+func (x *UpdateJobRequest) GetBytesPerSecond() uint64 {
+	if x != nil && x.BytesPerSecond != nil {
+		return *x.BytesPerSecond
+	}
+	return 0
+}
+
+type UpdateJobResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Volume        *Volume                `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateJobResponse) Reset() {
+	*x = UpdateJobResponse{}
+	mi := &file_npid_v1_control_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateJobResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateJobResponse) ProtoMessage() {}
+
+func (x *UpdateJobResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateJobResponse.ProtoReflect.Descriptor instead.
+func (*UpdateJobResponse) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *UpdateJobResponse) GetVolume() *Volume {
+	if x != nil {
+		return x.Volume
+	}
+	return nil
+}
+
+type CancelMoveRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	VolumeId      string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CancelMoveRequest) Reset() {
+	*x = CancelMoveRequest{}
+	mi := &file_npid_v1_control_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CancelMoveRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CancelMoveRequest) ProtoMessage() {}
+
+func (x *CancelMoveRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CancelMoveRequest.ProtoReflect.Descriptor instead.
+func (*CancelMoveRequest) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *CancelMoveRequest) GetVolumeId() string {
+	if x != nil {
+		return x.VolumeId
+	}
+	return ""
+}
+
+type CancelMoveResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Volume        *Volume                `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CancelMoveResponse) Reset() {
+	*x = CancelMoveResponse{}
+	mi := &file_npid_v1_control_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CancelMoveResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CancelMoveResponse) ProtoMessage() {}
+
+func (x *CancelMoveResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CancelMoveResponse.ProtoReflect.Descriptor instead.
+func (*CancelMoveResponse) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *CancelMoveResponse) GetVolume() *Volume {
+	if x != nil {
+		return x.Volume
+	}
+	return nil
+}
+
 type AddressList struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Addresses     []string               `protobuf:"bytes,1,rep,name=addresses,proto3" json:"addresses,omitempty"`
@@ -997,7 +1640,7 @@ type AddressList struct {
 
 func (x *AddressList) Reset() {
 	*x = AddressList{}
-	mi := &file_npid_v1_control_proto_msgTypes[17]
+	mi := &file_npid_v1_control_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1009,7 +1652,7 @@ func (x *AddressList) String() string {
 func (*AddressList) ProtoMessage() {}
 
 func (x *AddressList) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[17]
+	mi := &file_npid_v1_control_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1022,7 +1665,7 @@ func (x *AddressList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AddressList.ProtoReflect.Descriptor instead.
 func (*AddressList) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{17}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *AddressList) GetAddresses() []string {
@@ -1045,7 +1688,7 @@ type TlsChange struct {
 
 func (x *TlsChange) Reset() {
 	*x = TlsChange{}
-	mi := &file_npid_v1_control_proto_msgTypes[18]
+	mi := &file_npid_v1_control_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1057,7 +1700,7 @@ func (x *TlsChange) String() string {
 func (*TlsChange) ProtoMessage() {}
 
 func (x *TlsChange) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[18]
+	mi := &file_npid_v1_control_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1070,7 +1713,7 @@ func (x *TlsChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TlsChange.ProtoReflect.Descriptor instead.
 func (*TlsChange) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{18}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *TlsChange) GetKey() string {
@@ -1110,7 +1753,7 @@ type UpdateVolumeResponse struct {
 
 func (x *UpdateVolumeResponse) Reset() {
 	*x = UpdateVolumeResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[19]
+	mi := &file_npid_v1_control_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1122,7 +1765,7 @@ func (x *UpdateVolumeResponse) String() string {
 func (*UpdateVolumeResponse) ProtoMessage() {}
 
 func (x *UpdateVolumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[19]
+	mi := &file_npid_v1_control_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1135,7 +1778,7 @@ func (x *UpdateVolumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateVolumeResponse.ProtoReflect.Descriptor instead.
 func (*UpdateVolumeResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{19}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *UpdateVolumeResponse) GetVolume() *Volume {
@@ -1154,7 +1797,7 @@ type RescanVolumeRequest struct {
 
 func (x *RescanVolumeRequest) Reset() {
 	*x = RescanVolumeRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[20]
+	mi := &file_npid_v1_control_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1166,7 +1809,7 @@ func (x *RescanVolumeRequest) String() string {
 func (*RescanVolumeRequest) ProtoMessage() {}
 
 func (x *RescanVolumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[20]
+	mi := &file_npid_v1_control_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1179,7 +1822,7 @@ func (x *RescanVolumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RescanVolumeRequest.ProtoReflect.Descriptor instead.
 func (*RescanVolumeRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{20}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *RescanVolumeRequest) GetVolumeId() string {
@@ -1198,7 +1841,7 @@ type RescanVolumeResponse struct {
 
 func (x *RescanVolumeResponse) Reset() {
 	*x = RescanVolumeResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[21]
+	mi := &file_npid_v1_control_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1210,7 +1853,7 @@ func (x *RescanVolumeResponse) String() string {
 func (*RescanVolumeResponse) ProtoMessage() {}
 
 func (x *RescanVolumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[21]
+	mi := &file_npid_v1_control_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1223,7 +1866,7 @@ func (x *RescanVolumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RescanVolumeResponse.ProtoReflect.Descriptor instead.
 func (*RescanVolumeResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{21}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *RescanVolumeResponse) GetVolume() *Volume {
@@ -1242,7 +1885,7 @@ type GetVolumeRequest struct {
 
 func (x *GetVolumeRequest) Reset() {
 	*x = GetVolumeRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[22]
+	mi := &file_npid_v1_control_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1254,7 +1897,7 @@ func (x *GetVolumeRequest) String() string {
 func (*GetVolumeRequest) ProtoMessage() {}
 
 func (x *GetVolumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[22]
+	mi := &file_npid_v1_control_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1267,7 +1910,7 @@ func (x *GetVolumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetVolumeRequest.ProtoReflect.Descriptor instead.
 func (*GetVolumeRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{22}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *GetVolumeRequest) GetVolumeId() string {
@@ -1286,7 +1929,7 @@ type GetVolumeResponse struct {
 
 func (x *GetVolumeResponse) Reset() {
 	*x = GetVolumeResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[23]
+	mi := &file_npid_v1_control_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1298,7 +1941,7 @@ func (x *GetVolumeResponse) String() string {
 func (*GetVolumeResponse) ProtoMessage() {}
 
 func (x *GetVolumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[23]
+	mi := &file_npid_v1_control_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1311,7 +1954,7 @@ func (x *GetVolumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetVolumeResponse.ProtoReflect.Descriptor instead.
 func (*GetVolumeResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{23}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *GetVolumeResponse) GetVolume() *Volume {
@@ -1331,7 +1974,7 @@ type ListVolumesRequest struct {
 
 func (x *ListVolumesRequest) Reset() {
 	*x = ListVolumesRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[24]
+	mi := &file_npid_v1_control_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1343,7 +1986,7 @@ func (x *ListVolumesRequest) String() string {
 func (*ListVolumesRequest) ProtoMessage() {}
 
 func (x *ListVolumesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[24]
+	mi := &file_npid_v1_control_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1356,7 +1999,7 @@ func (x *ListVolumesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListVolumesRequest.ProtoReflect.Descriptor instead.
 func (*ListVolumesRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{24}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *ListVolumesRequest) GetDevice() string {
@@ -1375,7 +2018,7 @@ type ListVolumesResponse struct {
 
 func (x *ListVolumesResponse) Reset() {
 	*x = ListVolumesResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[25]
+	mi := &file_npid_v1_control_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1387,7 +2030,7 @@ func (x *ListVolumesResponse) String() string {
 func (*ListVolumesResponse) ProtoMessage() {}
 
 func (x *ListVolumesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[25]
+	mi := &file_npid_v1_control_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1400,7 +2043,7 @@ func (x *ListVolumesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListVolumesResponse.ProtoReflect.Descriptor instead.
 func (*ListVolumesResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{25}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *ListVolumesResponse) GetVolumes() []*Volume {
@@ -1423,7 +2066,7 @@ type SetLimitsRequest struct {
 
 func (x *SetLimitsRequest) Reset() {
 	*x = SetLimitsRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[26]
+	mi := &file_npid_v1_control_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1435,7 +2078,7 @@ func (x *SetLimitsRequest) String() string {
 func (*SetLimitsRequest) ProtoMessage() {}
 
 func (x *SetLimitsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[26]
+	mi := &file_npid_v1_control_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1448,7 +2091,7 @@ func (x *SetLimitsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetLimitsRequest.ProtoReflect.Descriptor instead.
 func (*SetLimitsRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{26}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *SetLimitsRequest) GetDevice() string {
@@ -1484,7 +2127,7 @@ type SetLimitsResponse struct {
 
 func (x *SetLimitsResponse) Reset() {
 	*x = SetLimitsResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[27]
+	mi := &file_npid_v1_control_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1496,7 +2139,7 @@ func (x *SetLimitsResponse) String() string {
 func (*SetLimitsResponse) ProtoMessage() {}
 
 func (x *SetLimitsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[27]
+	mi := &file_npid_v1_control_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1509,7 +2152,7 @@ func (x *SetLimitsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetLimitsResponse.ProtoReflect.Descriptor instead.
 func (*SetLimitsResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{27}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *SetLimitsResponse) GetLimits() *Limits {
@@ -1538,7 +2181,7 @@ type GetStatsRequest struct {
 
 func (x *GetStatsRequest) Reset() {
 	*x = GetStatsRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[28]
+	mi := &file_npid_v1_control_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1550,7 +2193,7 @@ func (x *GetStatsRequest) String() string {
 func (*GetStatsRequest) ProtoMessage() {}
 
 func (x *GetStatsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[28]
+	mi := &file_npid_v1_control_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1563,7 +2206,7 @@ func (x *GetStatsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatsRequest.ProtoReflect.Descriptor instead.
 func (*GetStatsRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{28}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *GetStatsRequest) GetDevice() string {
@@ -1594,7 +2237,7 @@ type GetStatsResponse struct {
 
 func (x *GetStatsResponse) Reset() {
 	*x = GetStatsResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[29]
+	mi := &file_npid_v1_control_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1606,7 +2249,7 @@ func (x *GetStatsResponse) String() string {
 func (*GetStatsResponse) ProtoMessage() {}
 
 func (x *GetStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[29]
+	mi := &file_npid_v1_control_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1619,7 +2262,7 @@ func (x *GetStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatsResponse.ProtoReflect.Descriptor instead.
 func (*GetStatsResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{29}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *GetStatsResponse) GetUptime() *durationpb.Duration {
@@ -1658,7 +2301,7 @@ type WatchRequest struct {
 
 func (x *WatchRequest) Reset() {
 	*x = WatchRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[30]
+	mi := &file_npid_v1_control_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1670,7 +2313,7 @@ func (x *WatchRequest) String() string {
 func (*WatchRequest) ProtoMessage() {}
 
 func (x *WatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[30]
+	mi := &file_npid_v1_control_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1683,7 +2326,7 @@ func (x *WatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
 func (*WatchRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{30}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{42}
 }
 
 type WatchResponse struct {
@@ -1702,7 +2345,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[31]
+	mi := &file_npid_v1_control_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1714,7 +2357,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[31]
+	mi := &file_npid_v1_control_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1727,7 +2370,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{31}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *WatchResponse) GetEvent() isWatchResponse_Event {
@@ -1833,7 +2476,7 @@ type Accel struct {
 
 func (x *Accel) Reset() {
 	*x = Accel{}
-	mi := &file_npid_v1_control_proto_msgTypes[32]
+	mi := &file_npid_v1_control_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1845,7 +2488,7 @@ func (x *Accel) String() string {
 func (*Accel) ProtoMessage() {}
 
 func (x *Accel) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[32]
+	mi := &file_npid_v1_control_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1858,7 +2501,7 @@ func (x *Accel) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Accel.ProtoReflect.Descriptor instead.
 func (*Accel) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{32}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *Accel) GetDriver() string {
@@ -1890,7 +2533,7 @@ type GetAccelRequest struct {
 
 func (x *GetAccelRequest) Reset() {
 	*x = GetAccelRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[33]
+	mi := &file_npid_v1_control_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1902,7 +2545,7 @@ func (x *GetAccelRequest) String() string {
 func (*GetAccelRequest) ProtoMessage() {}
 
 func (x *GetAccelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[33]
+	mi := &file_npid_v1_control_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1915,7 +2558,7 @@ func (x *GetAccelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetAccelRequest.ProtoReflect.Descriptor instead.
 func (*GetAccelRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{33}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{45}
 }
 
 type GetAccelResponse struct {
@@ -1927,7 +2570,7 @@ type GetAccelResponse struct {
 
 func (x *GetAccelResponse) Reset() {
 	*x = GetAccelResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[34]
+	mi := &file_npid_v1_control_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1939,7 +2582,7 @@ func (x *GetAccelResponse) String() string {
 func (*GetAccelResponse) ProtoMessage() {}
 
 func (x *GetAccelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[34]
+	mi := &file_npid_v1_control_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1952,7 +2595,7 @@ func (x *GetAccelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetAccelResponse.ProtoReflect.Descriptor instead.
 func (*GetAccelResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{34}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *GetAccelResponse) GetAccel() *Accel {
@@ -1973,7 +2616,7 @@ type SetAccelRequest struct {
 
 func (x *SetAccelRequest) Reset() {
 	*x = SetAccelRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[35]
+	mi := &file_npid_v1_control_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1985,7 +2628,7 @@ func (x *SetAccelRequest) String() string {
 func (*SetAccelRequest) ProtoMessage() {}
 
 func (x *SetAccelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[35]
+	mi := &file_npid_v1_control_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1998,7 +2641,7 @@ func (x *SetAccelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetAccelRequest.ProtoReflect.Descriptor instead.
 func (*SetAccelRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{35}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *SetAccelRequest) GetDriver() string {
@@ -2024,7 +2667,7 @@ type SetAccelResponse struct {
 
 func (x *SetAccelResponse) Reset() {
 	*x = SetAccelResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[36]
+	mi := &file_npid_v1_control_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2036,7 +2679,7 @@ func (x *SetAccelResponse) String() string {
 func (*SetAccelResponse) ProtoMessage() {}
 
 func (x *SetAccelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[36]
+	mi := &file_npid_v1_control_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2049,7 +2692,7 @@ func (x *SetAccelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetAccelResponse.ProtoReflect.Descriptor instead.
 func (*SetAccelResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{36}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *SetAccelResponse) GetAccel() *Accel {
@@ -2068,7 +2711,7 @@ type WatchResponse_Synced struct {
 
 func (x *WatchResponse_Synced) Reset() {
 	*x = WatchResponse_Synced{}
-	mi := &file_npid_v1_control_proto_msgTypes[40]
+	mi := &file_npid_v1_control_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2080,7 +2723,7 @@ func (x *WatchResponse_Synced) String() string {
 func (*WatchResponse_Synced) ProtoMessage() {}
 
 func (x *WatchResponse_Synced) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[40]
+	mi := &file_npid_v1_control_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2093,7 +2736,7 @@ func (x *WatchResponse_Synced) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse_Synced.ProtoReflect.Descriptor instead.
 func (*WatchResponse_Synced) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{31, 0}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{43, 0}
 }
 
 var File_npid_v1_control_proto protoreflect.FileDescriptor
@@ -2157,10 +2800,14 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\x13DetachVolumeRequest\x12\x1b\n" +
 	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\x12\x16\n" +
 	"\x06device\x18\x02 \x01(\tR\x06device\"\x16\n" +
-	"\x14DetachVolumeResponse\"R\n" +
+	"\x14DetachVolumeResponse\"w\n" +
 	"\x13UnlockVolumeRequest\x12\x1b\n" +
 	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\x12\x1e\n" +
-	"\x03key\x18\x02 \x01(\v2\f.npid.v1.KeyR\x03key\"?\n" +
+	"\x03key\x18\x02 \x01(\v2\f.npid.v1.KeyR\x03key\x12#\n" +
+	"\n" +
+	"passphrase\x18\n" +
+	" \x01(\fB\x03\x80\x01\x01R\n" +
+	"passphrase\"?\n" +
 	"\x14UnlockVolumeResponse\x12'\n" +
 	"\x06volume\x18\x01 \x01(\v2\x0f.npid.v1.VolumeR\x06volume\"\xc9\x03\n" +
 	"\x13UpdateVolumeRequest\x12\x1b\n" +
@@ -2174,7 +2821,51 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\x03tls\x18\b \x01(\v2\x12.npid.v1.TlsChangeR\x03tls\x121\n" +
 	"\x14clear_authentication\x18\t \x01(\bR\x13clearAuthentication\x12\x1b\n" +
 	"\tclear_tls\x18\n" +
-	" \x01(\bR\bclearTls\"+\n" +
+	" \x01(\bR\bclearTls\"\xb1\x01\n" +
+	"\x14AddPassphraseRequest\x12\x1b\n" +
+	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\x12#\n" +
+	"\n" +
+	"passphrase\x18\x02 \x01(\fB\x03\x80\x01\x01R\n" +
+	"passphrase\x12*\n" +
+	"\x0enew_passphrase\x18\x03 \x01(\fB\x03\x80\x01\x01R\rnewPassphrase\x12+\n" +
+	"\x11random_passphrase\x18\x04 \x01(\bR\x10randomPassphrase\"@\n" +
+	"\x15AddPassphraseResponse\x12'\n" +
+	"\x06volume\x18\x01 \x01(\v2\x0f.npid.v1.VolumeR\x06volume\"[\n" +
+	"\x17RemovePassphraseRequest\x12\x1b\n" +
+	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\x12#\n" +
+	"\n" +
+	"passphrase\x18\x02 \x01(\fB\x03\x80\x01\x01R\n" +
+	"passphrase\"C\n" +
+	"\x18RemovePassphraseResponse\x12'\n" +
+	"\x06volume\x18\x01 \x01(\v2\x0f.npid.v1.VolumeR\x06volume\"\xd2\x01\n" +
+	"\x12RekeyVolumeRequest\x12\x1b\n" +
+	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\x12%\n" +
+	"\vpassphrases\x18\x02 \x03(\fB\x03\x80\x01\x01R\vpassphrases\x12-\n" +
+	"\x10bytes_per_second\x18\x03 \x01(\x04H\x00R\x0ebytesPerSecond\x88\x01\x01\x124\n" +
+	"\x16drop_other_passphrases\x18\x04 \x01(\bR\x14dropOtherPassphrasesB\x13\n" +
+	"\x11_bytes_per_second\">\n" +
+	"\x13RekeyVolumeResponse\x12'\n" +
+	"\x06volume\x18\x01 \x01(\v2\x0f.npid.v1.VolumeR\x06volume\"\xbf\x01\n" +
+	"\x11MoveVolumeRequest\x12\x1b\n" +
+	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\x125\n" +
+	"\vdestination\x18\x02 \x01(\v2\x13.npid.v1.VolumeSpecR\vdestination\x12-\n" +
+	"\x10bytes_per_second\x18\x03 \x01(\x04H\x00R\x0ebytesPerSecond\x88\x01\x01\x12\x12\n" +
+	"\x04fill\x18\x04 \x01(\bR\x04fillB\x13\n" +
+	"\x11_bytes_per_second\"=\n" +
+	"\x12MoveVolumeResponse\x12'\n" +
+	"\x06volume\x18\x01 \x01(\v2\x0f.npid.v1.VolumeR\x06volume\"\x9b\x01\n" +
+	"\x10UpdateJobRequest\x12\x1b\n" +
+	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\x12\x1b\n" +
+	"\x06paused\x18\x02 \x01(\bH\x00R\x06paused\x88\x01\x01\x12-\n" +
+	"\x10bytes_per_second\x18\x03 \x01(\x04H\x01R\x0ebytesPerSecond\x88\x01\x01B\t\n" +
+	"\a_pausedB\x13\n" +
+	"\x11_bytes_per_second\"<\n" +
+	"\x11UpdateJobResponse\x12'\n" +
+	"\x06volume\x18\x01 \x01(\v2\x0f.npid.v1.VolumeR\x06volume\"0\n" +
+	"\x11CancelMoveRequest\x12\x1b\n" +
+	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\"=\n" +
+	"\x12CancelMoveResponse\x12'\n" +
+	"\x06volume\x18\x01 \x01(\v2\x0f.npid.v1.VolumeR\x06volume\"+\n" +
 	"\vAddressList\x12\x1c\n" +
 	"\taddresses\x18\x01 \x03(\tR\taddresses\"\xd1\x01\n" +
 	"\tTlsChange\x12\x15\n" +
@@ -2236,7 +2927,7 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\a_driverB\x12\n" +
 	"\x10_threshold_bytes\"8\n" +
 	"\x10SetAccelResponse\x12$\n" +
-	"\x05accel\x18\x01 \x01(\v2\x0e.npid.v1.AccelR\x05accel2\xb8\f\n" +
+	"\x05accel\x18\x01 \x01(\v2\x0e.npid.v1.AccelR\x05accel2\xfd\x0f\n" +
 	"\x0eControlService\x12B\n" +
 	"\tGetStatus\x12\x19.npid.v1.GetStatusRequest\x1a\x1a.npid.v1.GetStatusResponse\x12K\n" +
 	"\fCreateDevice\x12\x1c.npid.v1.CreateDeviceRequest\x1a\x1d.npid.v1.CreateDeviceResponse\x12K\n" +
@@ -2254,7 +2945,15 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\vCheckDevice\x12\x1b.npid.v1.CheckDeviceRequest\x1a\x1c.npid.v1.CheckDeviceResponse\x12H\n" +
 	"\vCheckVolume\x12\x1b.npid.v1.CheckVolumeRequest\x1a\x1c.npid.v1.CheckVolumeResponse\x12B\n" +
 	"\tSetLabels\x12\x19.npid.v1.SetLabelsRequest\x1a\x1a.npid.v1.SetLabelsResponse\x12Q\n" +
-	"\x0eSetSecretFiles\x12\x1e.npid.v1.SetSecretFilesRequest\x1a\x1f.npid.v1.SetSecretFilesResponse\x12B\n" +
+	"\x0eSetSecretFiles\x12\x1e.npid.v1.SetSecretFilesRequest\x1a\x1f.npid.v1.SetSecretFilesResponse\x12N\n" +
+	"\rAddPassphrase\x12\x1d.npid.v1.AddPassphraseRequest\x1a\x1e.npid.v1.AddPassphraseResponse\x12W\n" +
+	"\x10RemovePassphrase\x12 .npid.v1.RemovePassphraseRequest\x1a!.npid.v1.RemovePassphraseResponse\x12H\n" +
+	"\vRekeyVolume\x12\x1b.npid.v1.RekeyVolumeRequest\x1a\x1c.npid.v1.RekeyVolumeResponse\x12E\n" +
+	"\n" +
+	"MoveVolume\x12\x1a.npid.v1.MoveVolumeRequest\x1a\x1b.npid.v1.MoveVolumeResponse\x12B\n" +
+	"\tUpdateJob\x12\x19.npid.v1.UpdateJobRequest\x1a\x1a.npid.v1.UpdateJobResponse\x12E\n" +
+	"\n" +
+	"CancelMove\x12\x1a.npid.v1.CancelMoveRequest\x1a\x1b.npid.v1.CancelMoveResponse\x12B\n" +
 	"\tSetLimits\x12\x19.npid.v1.SetLimitsRequest\x1a\x1a.npid.v1.SetLimitsResponse\x12?\n" +
 	"\bGetStats\x12\x18.npid.v1.GetStatsRequest\x1a\x19.npid.v1.GetStatsResponse\x128\n" +
 	"\x05Watch\x12\x15.npid.v1.WatchRequest\x1a\x16.npid.v1.WatchResponse0\x01\x12?\n" +
@@ -2273,155 +2972,186 @@ func file_npid_v1_control_proto_rawDescGZIP() []byte {
 	return file_npid_v1_control_proto_rawDescData
 }
 
-var file_npid_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
+var file_npid_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 53)
 var file_npid_v1_control_proto_goTypes = []any{
-	(*GetStatusRequest)(nil),       // 0: npid.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),      // 1: npid.v1.GetStatusResponse
-	(*CreateDeviceRequest)(nil),    // 2: npid.v1.CreateDeviceRequest
-	(*CreateDeviceResponse)(nil),   // 3: npid.v1.CreateDeviceResponse
-	(*DeleteDeviceRequest)(nil),    // 4: npid.v1.DeleteDeviceRequest
-	(*DeleteDeviceResponse)(nil),   // 5: npid.v1.DeleteDeviceResponse
-	(*GetDeviceRequest)(nil),       // 6: npid.v1.GetDeviceRequest
-	(*GetDeviceResponse)(nil),      // 7: npid.v1.GetDeviceResponse
-	(*ListDevicesRequest)(nil),     // 8: npid.v1.ListDevicesRequest
-	(*ListDevicesResponse)(nil),    // 9: npid.v1.ListDevicesResponse
-	(*AttachVolumeRequest)(nil),    // 10: npid.v1.AttachVolumeRequest
-	(*AttachVolumeResponse)(nil),   // 11: npid.v1.AttachVolumeResponse
-	(*DetachVolumeRequest)(nil),    // 12: npid.v1.DetachVolumeRequest
-	(*DetachVolumeResponse)(nil),   // 13: npid.v1.DetachVolumeResponse
-	(*UnlockVolumeRequest)(nil),    // 14: npid.v1.UnlockVolumeRequest
-	(*UnlockVolumeResponse)(nil),   // 15: npid.v1.UnlockVolumeResponse
-	(*UpdateVolumeRequest)(nil),    // 16: npid.v1.UpdateVolumeRequest
-	(*AddressList)(nil),            // 17: npid.v1.AddressList
-	(*TlsChange)(nil),              // 18: npid.v1.TlsChange
-	(*UpdateVolumeResponse)(nil),   // 19: npid.v1.UpdateVolumeResponse
-	(*RescanVolumeRequest)(nil),    // 20: npid.v1.RescanVolumeRequest
-	(*RescanVolumeResponse)(nil),   // 21: npid.v1.RescanVolumeResponse
-	(*GetVolumeRequest)(nil),       // 22: npid.v1.GetVolumeRequest
-	(*GetVolumeResponse)(nil),      // 23: npid.v1.GetVolumeResponse
-	(*ListVolumesRequest)(nil),     // 24: npid.v1.ListVolumesRequest
-	(*ListVolumesResponse)(nil),    // 25: npid.v1.ListVolumesResponse
-	(*SetLimitsRequest)(nil),       // 26: npid.v1.SetLimitsRequest
-	(*SetLimitsResponse)(nil),      // 27: npid.v1.SetLimitsResponse
-	(*GetStatsRequest)(nil),        // 28: npid.v1.GetStatsRequest
-	(*GetStatsResponse)(nil),       // 29: npid.v1.GetStatsResponse
-	(*WatchRequest)(nil),           // 30: npid.v1.WatchRequest
-	(*WatchResponse)(nil),          // 31: npid.v1.WatchResponse
-	(*Accel)(nil),                  // 32: npid.v1.Accel
-	(*GetAccelRequest)(nil),        // 33: npid.v1.GetAccelRequest
-	(*GetAccelResponse)(nil),       // 34: npid.v1.GetAccelResponse
-	(*SetAccelRequest)(nil),        // 35: npid.v1.SetAccelRequest
-	(*SetAccelResponse)(nil),       // 36: npid.v1.SetAccelResponse
-	nil,                            // 37: npid.v1.CreateDeviceRequest.LabelsEntry
-	nil,                            // 38: npid.v1.AttachVolumeRequest.LabelsEntry
-	nil,                            // 39: npid.v1.AttachVolumeRequest.SecretFilesEntry
-	(*WatchResponse_Synced)(nil),   // 40: npid.v1.WatchResponse.Synced
-	(*durationpb.Duration)(nil),    // 41: google.protobuf.Duration
-	(*DeviceSpec)(nil),             // 42: npid.v1.DeviceSpec
-	(*VolumeSpec)(nil),             // 43: npid.v1.VolumeSpec
-	(*Device)(nil),                 // 44: npid.v1.Device
-	(*Volume)(nil),                 // 45: npid.v1.Volume
-	(*Key)(nil),                    // 46: npid.v1.Key
-	(MultipathPolicy)(0),           // 47: npid.v1.MultipathPolicy
-	(*Authentication)(nil),         // 48: npid.v1.Authentication
-	(*Limits)(nil),                 // 49: npid.v1.Limits
-	(*VolumeStats)(nil),            // 50: npid.v1.VolumeStats
-	(*PollerStats)(nil),            // 51: npid.v1.PollerStats
-	(*DiscoverRequest)(nil),        // 52: npid.v1.DiscoverRequest
-	(*CheckDeviceRequest)(nil),     // 53: npid.v1.CheckDeviceRequest
-	(*CheckVolumeRequest)(nil),     // 54: npid.v1.CheckVolumeRequest
-	(*SetLabelsRequest)(nil),       // 55: npid.v1.SetLabelsRequest
-	(*SetSecretFilesRequest)(nil),  // 56: npid.v1.SetSecretFilesRequest
-	(*DiscoverResponse)(nil),       // 57: npid.v1.DiscoverResponse
-	(*CheckDeviceResponse)(nil),    // 58: npid.v1.CheckDeviceResponse
-	(*CheckVolumeResponse)(nil),    // 59: npid.v1.CheckVolumeResponse
-	(*SetLabelsResponse)(nil),      // 60: npid.v1.SetLabelsResponse
-	(*SetSecretFilesResponse)(nil), // 61: npid.v1.SetSecretFilesResponse
+	(*GetStatusRequest)(nil),         // 0: npid.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),        // 1: npid.v1.GetStatusResponse
+	(*CreateDeviceRequest)(nil),      // 2: npid.v1.CreateDeviceRequest
+	(*CreateDeviceResponse)(nil),     // 3: npid.v1.CreateDeviceResponse
+	(*DeleteDeviceRequest)(nil),      // 4: npid.v1.DeleteDeviceRequest
+	(*DeleteDeviceResponse)(nil),     // 5: npid.v1.DeleteDeviceResponse
+	(*GetDeviceRequest)(nil),         // 6: npid.v1.GetDeviceRequest
+	(*GetDeviceResponse)(nil),        // 7: npid.v1.GetDeviceResponse
+	(*ListDevicesRequest)(nil),       // 8: npid.v1.ListDevicesRequest
+	(*ListDevicesResponse)(nil),      // 9: npid.v1.ListDevicesResponse
+	(*AttachVolumeRequest)(nil),      // 10: npid.v1.AttachVolumeRequest
+	(*AttachVolumeResponse)(nil),     // 11: npid.v1.AttachVolumeResponse
+	(*DetachVolumeRequest)(nil),      // 12: npid.v1.DetachVolumeRequest
+	(*DetachVolumeResponse)(nil),     // 13: npid.v1.DetachVolumeResponse
+	(*UnlockVolumeRequest)(nil),      // 14: npid.v1.UnlockVolumeRequest
+	(*UnlockVolumeResponse)(nil),     // 15: npid.v1.UnlockVolumeResponse
+	(*UpdateVolumeRequest)(nil),      // 16: npid.v1.UpdateVolumeRequest
+	(*AddPassphraseRequest)(nil),     // 17: npid.v1.AddPassphraseRequest
+	(*AddPassphraseResponse)(nil),    // 18: npid.v1.AddPassphraseResponse
+	(*RemovePassphraseRequest)(nil),  // 19: npid.v1.RemovePassphraseRequest
+	(*RemovePassphraseResponse)(nil), // 20: npid.v1.RemovePassphraseResponse
+	(*RekeyVolumeRequest)(nil),       // 21: npid.v1.RekeyVolumeRequest
+	(*RekeyVolumeResponse)(nil),      // 22: npid.v1.RekeyVolumeResponse
+	(*MoveVolumeRequest)(nil),        // 23: npid.v1.MoveVolumeRequest
+	(*MoveVolumeResponse)(nil),       // 24: npid.v1.MoveVolumeResponse
+	(*UpdateJobRequest)(nil),         // 25: npid.v1.UpdateJobRequest
+	(*UpdateJobResponse)(nil),        // 26: npid.v1.UpdateJobResponse
+	(*CancelMoveRequest)(nil),        // 27: npid.v1.CancelMoveRequest
+	(*CancelMoveResponse)(nil),       // 28: npid.v1.CancelMoveResponse
+	(*AddressList)(nil),              // 29: npid.v1.AddressList
+	(*TlsChange)(nil),                // 30: npid.v1.TlsChange
+	(*UpdateVolumeResponse)(nil),     // 31: npid.v1.UpdateVolumeResponse
+	(*RescanVolumeRequest)(nil),      // 32: npid.v1.RescanVolumeRequest
+	(*RescanVolumeResponse)(nil),     // 33: npid.v1.RescanVolumeResponse
+	(*GetVolumeRequest)(nil),         // 34: npid.v1.GetVolumeRequest
+	(*GetVolumeResponse)(nil),        // 35: npid.v1.GetVolumeResponse
+	(*ListVolumesRequest)(nil),       // 36: npid.v1.ListVolumesRequest
+	(*ListVolumesResponse)(nil),      // 37: npid.v1.ListVolumesResponse
+	(*SetLimitsRequest)(nil),         // 38: npid.v1.SetLimitsRequest
+	(*SetLimitsResponse)(nil),        // 39: npid.v1.SetLimitsResponse
+	(*GetStatsRequest)(nil),          // 40: npid.v1.GetStatsRequest
+	(*GetStatsResponse)(nil),         // 41: npid.v1.GetStatsResponse
+	(*WatchRequest)(nil),             // 42: npid.v1.WatchRequest
+	(*WatchResponse)(nil),            // 43: npid.v1.WatchResponse
+	(*Accel)(nil),                    // 44: npid.v1.Accel
+	(*GetAccelRequest)(nil),          // 45: npid.v1.GetAccelRequest
+	(*GetAccelResponse)(nil),         // 46: npid.v1.GetAccelResponse
+	(*SetAccelRequest)(nil),          // 47: npid.v1.SetAccelRequest
+	(*SetAccelResponse)(nil),         // 48: npid.v1.SetAccelResponse
+	nil,                              // 49: npid.v1.CreateDeviceRequest.LabelsEntry
+	nil,                              // 50: npid.v1.AttachVolumeRequest.LabelsEntry
+	nil,                              // 51: npid.v1.AttachVolumeRequest.SecretFilesEntry
+	(*WatchResponse_Synced)(nil),     // 52: npid.v1.WatchResponse.Synced
+	(*durationpb.Duration)(nil),      // 53: google.protobuf.Duration
+	(*DeviceSpec)(nil),               // 54: npid.v1.DeviceSpec
+	(*VolumeSpec)(nil),               // 55: npid.v1.VolumeSpec
+	(*Device)(nil),                   // 56: npid.v1.Device
+	(*Volume)(nil),                   // 57: npid.v1.Volume
+	(*Key)(nil),                      // 58: npid.v1.Key
+	(MultipathPolicy)(0),             // 59: npid.v1.MultipathPolicy
+	(*Authentication)(nil),           // 60: npid.v1.Authentication
+	(*Limits)(nil),                   // 61: npid.v1.Limits
+	(*VolumeStats)(nil),              // 62: npid.v1.VolumeStats
+	(*PollerStats)(nil),              // 63: npid.v1.PollerStats
+	(*DiscoverRequest)(nil),          // 64: npid.v1.DiscoverRequest
+	(*CheckDeviceRequest)(nil),       // 65: npid.v1.CheckDeviceRequest
+	(*CheckVolumeRequest)(nil),       // 66: npid.v1.CheckVolumeRequest
+	(*SetLabelsRequest)(nil),         // 67: npid.v1.SetLabelsRequest
+	(*SetSecretFilesRequest)(nil),    // 68: npid.v1.SetSecretFilesRequest
+	(*DiscoverResponse)(nil),         // 69: npid.v1.DiscoverResponse
+	(*CheckDeviceResponse)(nil),      // 70: npid.v1.CheckDeviceResponse
+	(*CheckVolumeResponse)(nil),      // 71: npid.v1.CheckVolumeResponse
+	(*SetLabelsResponse)(nil),        // 72: npid.v1.SetLabelsResponse
+	(*SetSecretFilesResponse)(nil),   // 73: npid.v1.SetSecretFilesResponse
 }
 var file_npid_v1_control_proto_depIdxs = []int32{
-	41, // 0: npid.v1.GetStatusResponse.uptime:type_name -> google.protobuf.Duration
-	32, // 1: npid.v1.GetStatusResponse.accel:type_name -> npid.v1.Accel
-	42, // 2: npid.v1.CreateDeviceRequest.spec:type_name -> npid.v1.DeviceSpec
-	43, // 3: npid.v1.CreateDeviceRequest.volume:type_name -> npid.v1.VolumeSpec
-	37, // 4: npid.v1.CreateDeviceRequest.labels:type_name -> npid.v1.CreateDeviceRequest.LabelsEntry
-	44, // 5: npid.v1.CreateDeviceResponse.device:type_name -> npid.v1.Device
-	44, // 6: npid.v1.GetDeviceResponse.device:type_name -> npid.v1.Device
-	44, // 7: npid.v1.ListDevicesResponse.devices:type_name -> npid.v1.Device
-	43, // 8: npid.v1.AttachVolumeRequest.volume:type_name -> npid.v1.VolumeSpec
-	38, // 9: npid.v1.AttachVolumeRequest.labels:type_name -> npid.v1.AttachVolumeRequest.LabelsEntry
-	39, // 10: npid.v1.AttachVolumeRequest.secret_files:type_name -> npid.v1.AttachVolumeRequest.SecretFilesEntry
-	45, // 11: npid.v1.AttachVolumeResponse.volume:type_name -> npid.v1.Volume
-	46, // 12: npid.v1.UnlockVolumeRequest.key:type_name -> npid.v1.Key
-	45, // 13: npid.v1.UnlockVolumeResponse.volume:type_name -> npid.v1.Volume
-	17, // 14: npid.v1.UpdateVolumeRequest.paths:type_name -> npid.v1.AddressList
-	17, // 15: npid.v1.UpdateVolumeRequest.discovery:type_name -> npid.v1.AddressList
-	47, // 16: npid.v1.UpdateVolumeRequest.multipath:type_name -> npid.v1.MultipathPolicy
-	48, // 17: npid.v1.UpdateVolumeRequest.authentication:type_name -> npid.v1.Authentication
-	18, // 18: npid.v1.UpdateVolumeRequest.tls:type_name -> npid.v1.TlsChange
-	45, // 19: npid.v1.UpdateVolumeResponse.volume:type_name -> npid.v1.Volume
-	45, // 20: npid.v1.RescanVolumeResponse.volume:type_name -> npid.v1.Volume
-	45, // 21: npid.v1.GetVolumeResponse.volume:type_name -> npid.v1.Volume
-	45, // 22: npid.v1.ListVolumesResponse.volumes:type_name -> npid.v1.Volume
-	49, // 23: npid.v1.SetLimitsRequest.limits:type_name -> npid.v1.Limits
-	49, // 24: npid.v1.SetLimitsResponse.limits:type_name -> npid.v1.Limits
-	41, // 25: npid.v1.GetStatsResponse.uptime:type_name -> google.protobuf.Duration
-	50, // 26: npid.v1.GetStatsResponse.volumes:type_name -> npid.v1.VolumeStats
-	51, // 27: npid.v1.GetStatsResponse.pollers:type_name -> npid.v1.PollerStats
-	41, // 28: npid.v1.GetStatsResponse.latency_bounds:type_name -> google.protobuf.Duration
-	44, // 29: npid.v1.WatchResponse.device:type_name -> npid.v1.Device
-	45, // 30: npid.v1.WatchResponse.volume:type_name -> npid.v1.Volume
-	40, // 31: npid.v1.WatchResponse.synced:type_name -> npid.v1.WatchResponse.Synced
-	32, // 32: npid.v1.GetAccelResponse.accel:type_name -> npid.v1.Accel
-	32, // 33: npid.v1.SetAccelResponse.accel:type_name -> npid.v1.Accel
-	0,  // 34: npid.v1.ControlService.GetStatus:input_type -> npid.v1.GetStatusRequest
-	2,  // 35: npid.v1.ControlService.CreateDevice:input_type -> npid.v1.CreateDeviceRequest
-	4,  // 36: npid.v1.ControlService.DeleteDevice:input_type -> npid.v1.DeleteDeviceRequest
-	6,  // 37: npid.v1.ControlService.GetDevice:input_type -> npid.v1.GetDeviceRequest
-	8,  // 38: npid.v1.ControlService.ListDevices:input_type -> npid.v1.ListDevicesRequest
-	10, // 39: npid.v1.ControlService.AttachVolume:input_type -> npid.v1.AttachVolumeRequest
-	12, // 40: npid.v1.ControlService.DetachVolume:input_type -> npid.v1.DetachVolumeRequest
-	14, // 41: npid.v1.ControlService.UnlockVolume:input_type -> npid.v1.UnlockVolumeRequest
-	16, // 42: npid.v1.ControlService.UpdateVolume:input_type -> npid.v1.UpdateVolumeRequest
-	20, // 43: npid.v1.ControlService.RescanVolume:input_type -> npid.v1.RescanVolumeRequest
-	22, // 44: npid.v1.ControlService.GetVolume:input_type -> npid.v1.GetVolumeRequest
-	24, // 45: npid.v1.ControlService.ListVolumes:input_type -> npid.v1.ListVolumesRequest
-	52, // 46: npid.v1.ControlService.Discover:input_type -> npid.v1.DiscoverRequest
-	53, // 47: npid.v1.ControlService.CheckDevice:input_type -> npid.v1.CheckDeviceRequest
-	54, // 48: npid.v1.ControlService.CheckVolume:input_type -> npid.v1.CheckVolumeRequest
-	55, // 49: npid.v1.ControlService.SetLabels:input_type -> npid.v1.SetLabelsRequest
-	56, // 50: npid.v1.ControlService.SetSecretFiles:input_type -> npid.v1.SetSecretFilesRequest
-	26, // 51: npid.v1.ControlService.SetLimits:input_type -> npid.v1.SetLimitsRequest
-	28, // 52: npid.v1.ControlService.GetStats:input_type -> npid.v1.GetStatsRequest
-	30, // 53: npid.v1.ControlService.Watch:input_type -> npid.v1.WatchRequest
-	33, // 54: npid.v1.ControlService.GetAccel:input_type -> npid.v1.GetAccelRequest
-	35, // 55: npid.v1.ControlService.SetAccel:input_type -> npid.v1.SetAccelRequest
-	1,  // 56: npid.v1.ControlService.GetStatus:output_type -> npid.v1.GetStatusResponse
-	3,  // 57: npid.v1.ControlService.CreateDevice:output_type -> npid.v1.CreateDeviceResponse
-	5,  // 58: npid.v1.ControlService.DeleteDevice:output_type -> npid.v1.DeleteDeviceResponse
-	7,  // 59: npid.v1.ControlService.GetDevice:output_type -> npid.v1.GetDeviceResponse
-	9,  // 60: npid.v1.ControlService.ListDevices:output_type -> npid.v1.ListDevicesResponse
-	11, // 61: npid.v1.ControlService.AttachVolume:output_type -> npid.v1.AttachVolumeResponse
-	13, // 62: npid.v1.ControlService.DetachVolume:output_type -> npid.v1.DetachVolumeResponse
-	15, // 63: npid.v1.ControlService.UnlockVolume:output_type -> npid.v1.UnlockVolumeResponse
-	19, // 64: npid.v1.ControlService.UpdateVolume:output_type -> npid.v1.UpdateVolumeResponse
-	21, // 65: npid.v1.ControlService.RescanVolume:output_type -> npid.v1.RescanVolumeResponse
-	23, // 66: npid.v1.ControlService.GetVolume:output_type -> npid.v1.GetVolumeResponse
-	25, // 67: npid.v1.ControlService.ListVolumes:output_type -> npid.v1.ListVolumesResponse
-	57, // 68: npid.v1.ControlService.Discover:output_type -> npid.v1.DiscoverResponse
-	58, // 69: npid.v1.ControlService.CheckDevice:output_type -> npid.v1.CheckDeviceResponse
-	59, // 70: npid.v1.ControlService.CheckVolume:output_type -> npid.v1.CheckVolumeResponse
-	60, // 71: npid.v1.ControlService.SetLabels:output_type -> npid.v1.SetLabelsResponse
-	61, // 72: npid.v1.ControlService.SetSecretFiles:output_type -> npid.v1.SetSecretFilesResponse
-	27, // 73: npid.v1.ControlService.SetLimits:output_type -> npid.v1.SetLimitsResponse
-	29, // 74: npid.v1.ControlService.GetStats:output_type -> npid.v1.GetStatsResponse
-	31, // 75: npid.v1.ControlService.Watch:output_type -> npid.v1.WatchResponse
-	34, // 76: npid.v1.ControlService.GetAccel:output_type -> npid.v1.GetAccelResponse
-	36, // 77: npid.v1.ControlService.SetAccel:output_type -> npid.v1.SetAccelResponse
-	56, // [56:78] is the sub-list for method output_type
-	34, // [34:56] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	53, // 0: npid.v1.GetStatusResponse.uptime:type_name -> google.protobuf.Duration
+	44, // 1: npid.v1.GetStatusResponse.accel:type_name -> npid.v1.Accel
+	54, // 2: npid.v1.CreateDeviceRequest.spec:type_name -> npid.v1.DeviceSpec
+	55, // 3: npid.v1.CreateDeviceRequest.volume:type_name -> npid.v1.VolumeSpec
+	49, // 4: npid.v1.CreateDeviceRequest.labels:type_name -> npid.v1.CreateDeviceRequest.LabelsEntry
+	56, // 5: npid.v1.CreateDeviceResponse.device:type_name -> npid.v1.Device
+	56, // 6: npid.v1.GetDeviceResponse.device:type_name -> npid.v1.Device
+	56, // 7: npid.v1.ListDevicesResponse.devices:type_name -> npid.v1.Device
+	55, // 8: npid.v1.AttachVolumeRequest.volume:type_name -> npid.v1.VolumeSpec
+	50, // 9: npid.v1.AttachVolumeRequest.labels:type_name -> npid.v1.AttachVolumeRequest.LabelsEntry
+	51, // 10: npid.v1.AttachVolumeRequest.secret_files:type_name -> npid.v1.AttachVolumeRequest.SecretFilesEntry
+	57, // 11: npid.v1.AttachVolumeResponse.volume:type_name -> npid.v1.Volume
+	58, // 12: npid.v1.UnlockVolumeRequest.key:type_name -> npid.v1.Key
+	57, // 13: npid.v1.UnlockVolumeResponse.volume:type_name -> npid.v1.Volume
+	29, // 14: npid.v1.UpdateVolumeRequest.paths:type_name -> npid.v1.AddressList
+	29, // 15: npid.v1.UpdateVolumeRequest.discovery:type_name -> npid.v1.AddressList
+	59, // 16: npid.v1.UpdateVolumeRequest.multipath:type_name -> npid.v1.MultipathPolicy
+	60, // 17: npid.v1.UpdateVolumeRequest.authentication:type_name -> npid.v1.Authentication
+	30, // 18: npid.v1.UpdateVolumeRequest.tls:type_name -> npid.v1.TlsChange
+	57, // 19: npid.v1.AddPassphraseResponse.volume:type_name -> npid.v1.Volume
+	57, // 20: npid.v1.RemovePassphraseResponse.volume:type_name -> npid.v1.Volume
+	57, // 21: npid.v1.RekeyVolumeResponse.volume:type_name -> npid.v1.Volume
+	55, // 22: npid.v1.MoveVolumeRequest.destination:type_name -> npid.v1.VolumeSpec
+	57, // 23: npid.v1.MoveVolumeResponse.volume:type_name -> npid.v1.Volume
+	57, // 24: npid.v1.UpdateJobResponse.volume:type_name -> npid.v1.Volume
+	57, // 25: npid.v1.CancelMoveResponse.volume:type_name -> npid.v1.Volume
+	57, // 26: npid.v1.UpdateVolumeResponse.volume:type_name -> npid.v1.Volume
+	57, // 27: npid.v1.RescanVolumeResponse.volume:type_name -> npid.v1.Volume
+	57, // 28: npid.v1.GetVolumeResponse.volume:type_name -> npid.v1.Volume
+	57, // 29: npid.v1.ListVolumesResponse.volumes:type_name -> npid.v1.Volume
+	61, // 30: npid.v1.SetLimitsRequest.limits:type_name -> npid.v1.Limits
+	61, // 31: npid.v1.SetLimitsResponse.limits:type_name -> npid.v1.Limits
+	53, // 32: npid.v1.GetStatsResponse.uptime:type_name -> google.protobuf.Duration
+	62, // 33: npid.v1.GetStatsResponse.volumes:type_name -> npid.v1.VolumeStats
+	63, // 34: npid.v1.GetStatsResponse.pollers:type_name -> npid.v1.PollerStats
+	53, // 35: npid.v1.GetStatsResponse.latency_bounds:type_name -> google.protobuf.Duration
+	56, // 36: npid.v1.WatchResponse.device:type_name -> npid.v1.Device
+	57, // 37: npid.v1.WatchResponse.volume:type_name -> npid.v1.Volume
+	52, // 38: npid.v1.WatchResponse.synced:type_name -> npid.v1.WatchResponse.Synced
+	44, // 39: npid.v1.GetAccelResponse.accel:type_name -> npid.v1.Accel
+	44, // 40: npid.v1.SetAccelResponse.accel:type_name -> npid.v1.Accel
+	0,  // 41: npid.v1.ControlService.GetStatus:input_type -> npid.v1.GetStatusRequest
+	2,  // 42: npid.v1.ControlService.CreateDevice:input_type -> npid.v1.CreateDeviceRequest
+	4,  // 43: npid.v1.ControlService.DeleteDevice:input_type -> npid.v1.DeleteDeviceRequest
+	6,  // 44: npid.v1.ControlService.GetDevice:input_type -> npid.v1.GetDeviceRequest
+	8,  // 45: npid.v1.ControlService.ListDevices:input_type -> npid.v1.ListDevicesRequest
+	10, // 46: npid.v1.ControlService.AttachVolume:input_type -> npid.v1.AttachVolumeRequest
+	12, // 47: npid.v1.ControlService.DetachVolume:input_type -> npid.v1.DetachVolumeRequest
+	14, // 48: npid.v1.ControlService.UnlockVolume:input_type -> npid.v1.UnlockVolumeRequest
+	16, // 49: npid.v1.ControlService.UpdateVolume:input_type -> npid.v1.UpdateVolumeRequest
+	32, // 50: npid.v1.ControlService.RescanVolume:input_type -> npid.v1.RescanVolumeRequest
+	34, // 51: npid.v1.ControlService.GetVolume:input_type -> npid.v1.GetVolumeRequest
+	36, // 52: npid.v1.ControlService.ListVolumes:input_type -> npid.v1.ListVolumesRequest
+	64, // 53: npid.v1.ControlService.Discover:input_type -> npid.v1.DiscoverRequest
+	65, // 54: npid.v1.ControlService.CheckDevice:input_type -> npid.v1.CheckDeviceRequest
+	66, // 55: npid.v1.ControlService.CheckVolume:input_type -> npid.v1.CheckVolumeRequest
+	67, // 56: npid.v1.ControlService.SetLabels:input_type -> npid.v1.SetLabelsRequest
+	68, // 57: npid.v1.ControlService.SetSecretFiles:input_type -> npid.v1.SetSecretFilesRequest
+	17, // 58: npid.v1.ControlService.AddPassphrase:input_type -> npid.v1.AddPassphraseRequest
+	19, // 59: npid.v1.ControlService.RemovePassphrase:input_type -> npid.v1.RemovePassphraseRequest
+	21, // 60: npid.v1.ControlService.RekeyVolume:input_type -> npid.v1.RekeyVolumeRequest
+	23, // 61: npid.v1.ControlService.MoveVolume:input_type -> npid.v1.MoveVolumeRequest
+	25, // 62: npid.v1.ControlService.UpdateJob:input_type -> npid.v1.UpdateJobRequest
+	27, // 63: npid.v1.ControlService.CancelMove:input_type -> npid.v1.CancelMoveRequest
+	38, // 64: npid.v1.ControlService.SetLimits:input_type -> npid.v1.SetLimitsRequest
+	40, // 65: npid.v1.ControlService.GetStats:input_type -> npid.v1.GetStatsRequest
+	42, // 66: npid.v1.ControlService.Watch:input_type -> npid.v1.WatchRequest
+	45, // 67: npid.v1.ControlService.GetAccel:input_type -> npid.v1.GetAccelRequest
+	47, // 68: npid.v1.ControlService.SetAccel:input_type -> npid.v1.SetAccelRequest
+	1,  // 69: npid.v1.ControlService.GetStatus:output_type -> npid.v1.GetStatusResponse
+	3,  // 70: npid.v1.ControlService.CreateDevice:output_type -> npid.v1.CreateDeviceResponse
+	5,  // 71: npid.v1.ControlService.DeleteDevice:output_type -> npid.v1.DeleteDeviceResponse
+	7,  // 72: npid.v1.ControlService.GetDevice:output_type -> npid.v1.GetDeviceResponse
+	9,  // 73: npid.v1.ControlService.ListDevices:output_type -> npid.v1.ListDevicesResponse
+	11, // 74: npid.v1.ControlService.AttachVolume:output_type -> npid.v1.AttachVolumeResponse
+	13, // 75: npid.v1.ControlService.DetachVolume:output_type -> npid.v1.DetachVolumeResponse
+	15, // 76: npid.v1.ControlService.UnlockVolume:output_type -> npid.v1.UnlockVolumeResponse
+	31, // 77: npid.v1.ControlService.UpdateVolume:output_type -> npid.v1.UpdateVolumeResponse
+	33, // 78: npid.v1.ControlService.RescanVolume:output_type -> npid.v1.RescanVolumeResponse
+	35, // 79: npid.v1.ControlService.GetVolume:output_type -> npid.v1.GetVolumeResponse
+	37, // 80: npid.v1.ControlService.ListVolumes:output_type -> npid.v1.ListVolumesResponse
+	69, // 81: npid.v1.ControlService.Discover:output_type -> npid.v1.DiscoverResponse
+	70, // 82: npid.v1.ControlService.CheckDevice:output_type -> npid.v1.CheckDeviceResponse
+	71, // 83: npid.v1.ControlService.CheckVolume:output_type -> npid.v1.CheckVolumeResponse
+	72, // 84: npid.v1.ControlService.SetLabels:output_type -> npid.v1.SetLabelsResponse
+	73, // 85: npid.v1.ControlService.SetSecretFiles:output_type -> npid.v1.SetSecretFilesResponse
+	18, // 86: npid.v1.ControlService.AddPassphrase:output_type -> npid.v1.AddPassphraseResponse
+	20, // 87: npid.v1.ControlService.RemovePassphrase:output_type -> npid.v1.RemovePassphraseResponse
+	22, // 88: npid.v1.ControlService.RekeyVolume:output_type -> npid.v1.RekeyVolumeResponse
+	24, // 89: npid.v1.ControlService.MoveVolume:output_type -> npid.v1.MoveVolumeResponse
+	26, // 90: npid.v1.ControlService.UpdateJob:output_type -> npid.v1.UpdateJobResponse
+	28, // 91: npid.v1.ControlService.CancelMove:output_type -> npid.v1.CancelMoveResponse
+	39, // 92: npid.v1.ControlService.SetLimits:output_type -> npid.v1.SetLimitsResponse
+	41, // 93: npid.v1.ControlService.GetStats:output_type -> npid.v1.GetStatsResponse
+	43, // 94: npid.v1.ControlService.Watch:output_type -> npid.v1.WatchResponse
+	46, // 95: npid.v1.ControlService.GetAccel:output_type -> npid.v1.GetAccelResponse
+	48, // 96: npid.v1.ControlService.SetAccel:output_type -> npid.v1.SetAccelResponse
+	69, // [69:97] is the sub-list for method output_type
+	41, // [41:69] is the sub-list for method input_type
+	41, // [41:41] is the sub-list for extension type_name
+	41, // [41:41] is the sub-list for extension extendee
+	0,  // [0:41] is the sub-list for field type_name
 }
 
 func init() { file_npid_v1_control_proto_init() }
@@ -2434,22 +3164,25 @@ func file_npid_v1_control_proto_init() {
 	file_npid_v1_provision_proto_init()
 	file_npid_v1_stats_proto_init()
 	file_npid_v1_volume_proto_init()
-	file_npid_v1_control_proto_msgTypes[18].OneofWrappers = []any{}
-	file_npid_v1_control_proto_msgTypes[31].OneofWrappers = []any{
+	file_npid_v1_control_proto_msgTypes[21].OneofWrappers = []any{}
+	file_npid_v1_control_proto_msgTypes[23].OneofWrappers = []any{}
+	file_npid_v1_control_proto_msgTypes[25].OneofWrappers = []any{}
+	file_npid_v1_control_proto_msgTypes[30].OneofWrappers = []any{}
+	file_npid_v1_control_proto_msgTypes[43].OneofWrappers = []any{
 		(*WatchResponse_Device)(nil),
 		(*WatchResponse_Volume)(nil),
 		(*WatchResponse_DeletedDevice)(nil),
 		(*WatchResponse_DetachedVolume)(nil),
 		(*WatchResponse_Synced_)(nil),
 	}
-	file_npid_v1_control_proto_msgTypes[35].OneofWrappers = []any{}
+	file_npid_v1_control_proto_msgTypes[47].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_npid_v1_control_proto_rawDesc), len(file_npid_v1_control_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   41,
+			NumMessages:   53,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,28 +19,34 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	ControlService_GetStatus_FullMethodName      = "/npid.v1.ControlService/GetStatus"
-	ControlService_CreateDevice_FullMethodName   = "/npid.v1.ControlService/CreateDevice"
-	ControlService_DeleteDevice_FullMethodName   = "/npid.v1.ControlService/DeleteDevice"
-	ControlService_GetDevice_FullMethodName      = "/npid.v1.ControlService/GetDevice"
-	ControlService_ListDevices_FullMethodName    = "/npid.v1.ControlService/ListDevices"
-	ControlService_AttachVolume_FullMethodName   = "/npid.v1.ControlService/AttachVolume"
-	ControlService_DetachVolume_FullMethodName   = "/npid.v1.ControlService/DetachVolume"
-	ControlService_UnlockVolume_FullMethodName   = "/npid.v1.ControlService/UnlockVolume"
-	ControlService_UpdateVolume_FullMethodName   = "/npid.v1.ControlService/UpdateVolume"
-	ControlService_RescanVolume_FullMethodName   = "/npid.v1.ControlService/RescanVolume"
-	ControlService_GetVolume_FullMethodName      = "/npid.v1.ControlService/GetVolume"
-	ControlService_ListVolumes_FullMethodName    = "/npid.v1.ControlService/ListVolumes"
-	ControlService_Discover_FullMethodName       = "/npid.v1.ControlService/Discover"
-	ControlService_CheckDevice_FullMethodName    = "/npid.v1.ControlService/CheckDevice"
-	ControlService_CheckVolume_FullMethodName    = "/npid.v1.ControlService/CheckVolume"
-	ControlService_SetLabels_FullMethodName      = "/npid.v1.ControlService/SetLabels"
-	ControlService_SetSecretFiles_FullMethodName = "/npid.v1.ControlService/SetSecretFiles"
-	ControlService_SetLimits_FullMethodName      = "/npid.v1.ControlService/SetLimits"
-	ControlService_GetStats_FullMethodName       = "/npid.v1.ControlService/GetStats"
-	ControlService_Watch_FullMethodName          = "/npid.v1.ControlService/Watch"
-	ControlService_GetAccel_FullMethodName       = "/npid.v1.ControlService/GetAccel"
-	ControlService_SetAccel_FullMethodName       = "/npid.v1.ControlService/SetAccel"
+	ControlService_GetStatus_FullMethodName        = "/npid.v1.ControlService/GetStatus"
+	ControlService_CreateDevice_FullMethodName     = "/npid.v1.ControlService/CreateDevice"
+	ControlService_DeleteDevice_FullMethodName     = "/npid.v1.ControlService/DeleteDevice"
+	ControlService_GetDevice_FullMethodName        = "/npid.v1.ControlService/GetDevice"
+	ControlService_ListDevices_FullMethodName      = "/npid.v1.ControlService/ListDevices"
+	ControlService_AttachVolume_FullMethodName     = "/npid.v1.ControlService/AttachVolume"
+	ControlService_DetachVolume_FullMethodName     = "/npid.v1.ControlService/DetachVolume"
+	ControlService_UnlockVolume_FullMethodName     = "/npid.v1.ControlService/UnlockVolume"
+	ControlService_UpdateVolume_FullMethodName     = "/npid.v1.ControlService/UpdateVolume"
+	ControlService_RescanVolume_FullMethodName     = "/npid.v1.ControlService/RescanVolume"
+	ControlService_GetVolume_FullMethodName        = "/npid.v1.ControlService/GetVolume"
+	ControlService_ListVolumes_FullMethodName      = "/npid.v1.ControlService/ListVolumes"
+	ControlService_Discover_FullMethodName         = "/npid.v1.ControlService/Discover"
+	ControlService_CheckDevice_FullMethodName      = "/npid.v1.ControlService/CheckDevice"
+	ControlService_CheckVolume_FullMethodName      = "/npid.v1.ControlService/CheckVolume"
+	ControlService_SetLabels_FullMethodName        = "/npid.v1.ControlService/SetLabels"
+	ControlService_SetSecretFiles_FullMethodName   = "/npid.v1.ControlService/SetSecretFiles"
+	ControlService_AddPassphrase_FullMethodName    = "/npid.v1.ControlService/AddPassphrase"
+	ControlService_RemovePassphrase_FullMethodName = "/npid.v1.ControlService/RemovePassphrase"
+	ControlService_RekeyVolume_FullMethodName      = "/npid.v1.ControlService/RekeyVolume"
+	ControlService_MoveVolume_FullMethodName       = "/npid.v1.ControlService/MoveVolume"
+	ControlService_UpdateJob_FullMethodName        = "/npid.v1.ControlService/UpdateJob"
+	ControlService_CancelMove_FullMethodName       = "/npid.v1.ControlService/CancelMove"
+	ControlService_SetLimits_FullMethodName        = "/npid.v1.ControlService/SetLimits"
+	ControlService_GetStats_FullMethodName         = "/npid.v1.ControlService/GetStats"
+	ControlService_Watch_FullMethodName            = "/npid.v1.ControlService/Watch"
+	ControlService_GetAccel_FullMethodName         = "/npid.v1.ControlService/GetAccel"
+	ControlService_SetAccel_FullMethodName         = "/npid.v1.ControlService/SetAccel"
 )
 
 // ControlServiceClient is the client API for ControlService service.
@@ -82,6 +88,18 @@ type ControlServiceClient interface {
 	SetLabels(ctx context.Context, in *SetLabelsRequest, opts ...grpc.CallOption) (*SetLabelsResponse, error)
 	// Notes which files a volume's secrets came from.
 	SetSecretFiles(ctx context.Context, in *SetSecretFilesRequest, opts ...grpc.CallOption) (*SetSecretFilesResponse, error)
+	// Adds a keyslot to a LUKS2 volume.
+	AddPassphrase(ctx context.Context, in *AddPassphraseRequest, opts ...grpc.CallOption) (*AddPassphraseResponse, error)
+	// Wipes the keyslots that a passphrase opens, unless no other would be left.
+	RemovePassphrase(ctx context.Context, in *RemovePassphraseRequest, opts ...grpc.CallOption) (*RemovePassphraseResponse, error)
+	// Starts to encrypt a LUKS2 volume again under a new random key, under I/O.
+	RekeyVolume(ctx context.Context, in *RekeyVolumeRequest, opts ...grpc.CallOption) (*RekeyVolumeResponse, error)
+	// Starts to copy a volume to another namespace under I/O, and then to switch over.
+	MoveVolume(ctx context.Context, in *MoveVolumeRequest, opts ...grpc.CallOption) (*MoveVolumeResponse, error)
+	// Pauses or resumes a rekey or move, or changes its rate.
+	UpdateJob(ctx context.Context, in *UpdateJobRequest, opts ...grpc.CallOption) (*UpdateJobResponse, error)
+	// Ends a move, and leaves the volume where it was.
+	CancelMove(ctx context.Context, in *CancelMoveRequest, opts ...grpc.CallOption) (*CancelMoveResponse, error)
 	// Changes the rate limits of a volume, or those that a device's volumes share.
 	SetLimits(ctx context.Context, in *SetLimitsRequest, opts ...grpc.CallOption) (*SetLimitsResponse, error)
 	// Reads the counters of volumes and pollers.
@@ -272,6 +290,66 @@ func (c *controlServiceClient) SetSecretFiles(ctx context.Context, in *SetSecret
 	return out, nil
 }
 
+func (c *controlServiceClient) AddPassphrase(ctx context.Context, in *AddPassphraseRequest, opts ...grpc.CallOption) (*AddPassphraseResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AddPassphraseResponse)
+	err := c.cc.Invoke(ctx, ControlService_AddPassphrase_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) RemovePassphrase(ctx context.Context, in *RemovePassphraseRequest, opts ...grpc.CallOption) (*RemovePassphraseResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RemovePassphraseResponse)
+	err := c.cc.Invoke(ctx, ControlService_RemovePassphrase_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) RekeyVolume(ctx context.Context, in *RekeyVolumeRequest, opts ...grpc.CallOption) (*RekeyVolumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RekeyVolumeResponse)
+	err := c.cc.Invoke(ctx, ControlService_RekeyVolume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) MoveVolume(ctx context.Context, in *MoveVolumeRequest, opts ...grpc.CallOption) (*MoveVolumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(MoveVolumeResponse)
+	err := c.cc.Invoke(ctx, ControlService_MoveVolume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) UpdateJob(ctx context.Context, in *UpdateJobRequest, opts ...grpc.CallOption) (*UpdateJobResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateJobResponse)
+	err := c.cc.Invoke(ctx, ControlService_UpdateJob_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) CancelMove(ctx context.Context, in *CancelMoveRequest, opts ...grpc.CallOption) (*CancelMoveResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CancelMoveResponse)
+	err := c.cc.Invoke(ctx, ControlService_CancelMove_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *controlServiceClient) SetLimits(ctx context.Context, in *SetLimitsRequest, opts ...grpc.CallOption) (*SetLimitsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(SetLimitsResponse)
@@ -370,6 +448,18 @@ type ControlServiceServer interface {
 	SetLabels(context.Context, *SetLabelsRequest) (*SetLabelsResponse, error)
 	// Notes which files a volume's secrets came from.
 	SetSecretFiles(context.Context, *SetSecretFilesRequest) (*SetSecretFilesResponse, error)
+	// Adds a keyslot to a LUKS2 volume.
+	AddPassphrase(context.Context, *AddPassphraseRequest) (*AddPassphraseResponse, error)
+	// Wipes the keyslots that a passphrase opens, unless no other would be left.
+	RemovePassphrase(context.Context, *RemovePassphraseRequest) (*RemovePassphraseResponse, error)
+	// Starts to encrypt a LUKS2 volume again under a new random key, under I/O.
+	RekeyVolume(context.Context, *RekeyVolumeRequest) (*RekeyVolumeResponse, error)
+	// Starts to copy a volume to another namespace under I/O, and then to switch over.
+	MoveVolume(context.Context, *MoveVolumeRequest) (*MoveVolumeResponse, error)
+	// Pauses or resumes a rekey or move, or changes its rate.
+	UpdateJob(context.Context, *UpdateJobRequest) (*UpdateJobResponse, error)
+	// Ends a move, and leaves the volume where it was.
+	CancelMove(context.Context, *CancelMoveRequest) (*CancelMoveResponse, error)
 	// Changes the rate limits of a volume, or those that a device's volumes share.
 	SetLimits(context.Context, *SetLimitsRequest) (*SetLimitsResponse, error)
 	// Reads the counters of volumes and pollers.
@@ -440,6 +530,24 @@ func (UnimplementedControlServiceServer) SetLabels(context.Context, *SetLabelsRe
 }
 func (UnimplementedControlServiceServer) SetSecretFiles(context.Context, *SetSecretFilesRequest) (*SetSecretFilesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SetSecretFiles not implemented")
+}
+func (UnimplementedControlServiceServer) AddPassphrase(context.Context, *AddPassphraseRequest) (*AddPassphraseResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method AddPassphrase not implemented")
+}
+func (UnimplementedControlServiceServer) RemovePassphrase(context.Context, *RemovePassphraseRequest) (*RemovePassphraseResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RemovePassphrase not implemented")
+}
+func (UnimplementedControlServiceServer) RekeyVolume(context.Context, *RekeyVolumeRequest) (*RekeyVolumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RekeyVolume not implemented")
+}
+func (UnimplementedControlServiceServer) MoveVolume(context.Context, *MoveVolumeRequest) (*MoveVolumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method MoveVolume not implemented")
+}
+func (UnimplementedControlServiceServer) UpdateJob(context.Context, *UpdateJobRequest) (*UpdateJobResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateJob not implemented")
+}
+func (UnimplementedControlServiceServer) CancelMove(context.Context, *CancelMoveRequest) (*CancelMoveResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CancelMove not implemented")
 }
 func (UnimplementedControlServiceServer) SetLimits(context.Context, *SetLimitsRequest) (*SetLimitsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SetLimits not implemented")
@@ -783,6 +891,114 @@ func _ControlService_SetSecretFiles_Handler(srv interface{}, ctx context.Context
 	return interceptor(ctx, in, info, handler)
 }
 
+func _ControlService_AddPassphrase_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AddPassphraseRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).AddPassphrase(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_AddPassphrase_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).AddPassphrase(ctx, req.(*AddPassphraseRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ControlService_RemovePassphrase_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RemovePassphraseRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).RemovePassphrase(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_RemovePassphrase_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).RemovePassphrase(ctx, req.(*RemovePassphraseRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ControlService_RekeyVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RekeyVolumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).RekeyVolume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_RekeyVolume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).RekeyVolume(ctx, req.(*RekeyVolumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ControlService_MoveVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(MoveVolumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).MoveVolume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_MoveVolume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).MoveVolume(ctx, req.(*MoveVolumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ControlService_UpdateJob_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateJobRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).UpdateJob(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_UpdateJob_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).UpdateJob(ctx, req.(*UpdateJobRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ControlService_CancelMove_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CancelMoveRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).CancelMove(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_CancelMove_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).CancelMove(ctx, req.(*CancelMoveRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _ControlService_SetLimits_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(SetLimitsRequest)
 	if err := dec(in); err != nil {
@@ -940,6 +1156,30 @@ var ControlService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "SetSecretFiles",
 			Handler:    _ControlService_SetSecretFiles_Handler,
+		},
+		{
+			MethodName: "AddPassphrase",
+			Handler:    _ControlService_AddPassphrase_Handler,
+		},
+		{
+			MethodName: "RemovePassphrase",
+			Handler:    _ControlService_RemovePassphrase_Handler,
+		},
+		{
+			MethodName: "RekeyVolume",
+			Handler:    _ControlService_RekeyVolume_Handler,
+		},
+		{
+			MethodName: "MoveVolume",
+			Handler:    _ControlService_MoveVolume_Handler,
+		},
+		{
+			MethodName: "UpdateJob",
+			Handler:    _ControlService_UpdateJob_Handler,
+		},
+		{
+			MethodName: "CancelMove",
+			Handler:    _ControlService_CancelMove_Handler,
 		},
 		{
 			MethodName: "SetLimits",

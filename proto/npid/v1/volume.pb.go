@@ -372,6 +372,78 @@ func (x *Key) GetKey2() string {
 	return ""
 }
 
+type Luks2 struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Every byte counts, as in cryptsetup's key files. Only in requests.
+	Passphrase []byte `protobuf:"bytes,1,opt,name=passphrase,proto3" json:"passphrase,omitempty"`
+	// Writes a new header, unless the volume has one. Only in requests.
+	Format bool `protobuf:"varint,2,opt,name=format,proto3" json:"format,omitempty"`
+	// For format: 512 or 4096. The default is the volume's block size.
+	SectorBytes uint32 `protobuf:"varint,3,opt,name=sector_bytes,json=sectorBytes,proto3" json:"sector_bytes,omitempty"`
+	// For format: the passphrase cannot be guessed, so it needs no slow key derivation.
+	RandomPassphrase bool `protobuf:"varint,4,opt,name=random_passphrase,json=randomPassphrase,proto3" json:"random_passphrase,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *Luks2) Reset() {
+	*x = Luks2{}
+	mi := &file_npid_v1_volume_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Luks2) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Luks2) ProtoMessage() {}
+
+func (x *Luks2) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_volume_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Luks2.ProtoReflect.Descriptor instead.
+func (*Luks2) Descriptor() ([]byte, []int) {
+	return file_npid_v1_volume_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Luks2) GetPassphrase() []byte {
+	if x != nil {
+		return x.Passphrase
+	}
+	return nil
+}
+
+func (x *Luks2) GetFormat() bool {
+	if x != nil {
+		return x.Format
+	}
+	return false
+}
+
+func (x *Luks2) GetSectorBytes() uint32 {
+	if x != nil {
+		return x.SectorBytes
+	}
+	return 0
+}
+
+func (x *Luks2) GetRandomPassphrase() bool {
+	if x != nil {
+		return x.RandomPassphrase
+	}
+	return false
+}
+
 type Encryption struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Only in requests.
@@ -382,14 +454,16 @@ type Encryption struct {
 	// The daemon stores this reference, and never the key.
 	KeyRef string `protobuf:"bytes,10,opt,name=key_ref,json=keyRef,proto3" json:"key_ref,omitempty"`
 	// Only in requests. If set, a key with another check value is refused. Its first 8 digits or more will do.
-	KeyCheck      string `protobuf:"bytes,11,opt,name=key_check,json=keyCheck,proto3" json:"key_check,omitempty"`
+	KeyCheck string `protobuf:"bytes,11,opt,name=key_check,json=keyCheck,proto3" json:"key_check,omitempty"`
+	// If set, the key and layout come from a LUKS2 header on the volume.
+	Luks2         *Luks2 `protobuf:"bytes,20,opt,name=luks2,proto3" json:"luks2,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Encryption) Reset() {
 	*x = Encryption{}
-	mi := &file_npid_v1_volume_proto_msgTypes[1]
+	mi := &file_npid_v1_volume_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -401,7 +475,7 @@ func (x *Encryption) String() string {
 func (*Encryption) ProtoMessage() {}
 
 func (x *Encryption) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_volume_proto_msgTypes[1]
+	mi := &file_npid_v1_volume_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -414,7 +488,7 @@ func (x *Encryption) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Encryption.ProtoReflect.Descriptor instead.
 func (*Encryption) Descriptor() ([]byte, []int) {
-	return file_npid_v1_volume_proto_rawDescGZIP(), []int{1}
+	return file_npid_v1_volume_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Encryption) GetKey() *Key {
@@ -452,6 +526,13 @@ func (x *Encryption) GetKeyCheck() string {
 	return ""
 }
 
+func (x *Encryption) GetLuks2() *Luks2 {
+	if x != nil {
+		return x.Luks2
+	}
+	return nil
+}
+
 // DH-HMAC-CHAP. The secrets are in the "DHHC-1:" form, and no reply holds them.
 type Authentication struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -464,7 +545,7 @@ type Authentication struct {
 
 func (x *Authentication) Reset() {
 	*x = Authentication{}
-	mi := &file_npid_v1_volume_proto_msgTypes[2]
+	mi := &file_npid_v1_volume_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -476,7 +557,7 @@ func (x *Authentication) String() string {
 func (*Authentication) ProtoMessage() {}
 
 func (x *Authentication) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_volume_proto_msgTypes[2]
+	mi := &file_npid_v1_volume_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -489,7 +570,7 @@ func (x *Authentication) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Authentication.ProtoReflect.Descriptor instead.
 func (*Authentication) Descriptor() ([]byte, []int) {
-	return file_npid_v1_volume_proto_rawDescGZIP(), []int{2}
+	return file_npid_v1_volume_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Authentication) GetHostSecret() string {
@@ -523,7 +604,7 @@ type Tls struct {
 
 func (x *Tls) Reset() {
 	*x = Tls{}
-	mi := &file_npid_v1_volume_proto_msgTypes[3]
+	mi := &file_npid_v1_volume_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -535,7 +616,7 @@ func (x *Tls) String() string {
 func (*Tls) ProtoMessage() {}
 
 func (x *Tls) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_volume_proto_msgTypes[3]
+	mi := &file_npid_v1_volume_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -548,7 +629,7 @@ func (x *Tls) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tls.ProtoReflect.Descriptor instead.
 func (*Tls) Descriptor() ([]byte, []int) {
-	return file_npid_v1_volume_proto_rawDescGZIP(), []int{3}
+	return file_npid_v1_volume_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Tls) GetKey() string {
@@ -603,7 +684,7 @@ type Connection struct {
 
 func (x *Connection) Reset() {
 	*x = Connection{}
-	mi := &file_npid_v1_volume_proto_msgTypes[4]
+	mi := &file_npid_v1_volume_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -615,7 +696,7 @@ func (x *Connection) String() string {
 func (*Connection) ProtoMessage() {}
 
 func (x *Connection) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_volume_proto_msgTypes[4]
+	mi := &file_npid_v1_volume_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -628,7 +709,7 @@ func (x *Connection) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Connection.ProtoReflect.Descriptor instead.
 func (*Connection) Descriptor() ([]byte, []int) {
-	return file_npid_v1_volume_proto_rawDescGZIP(), []int{4}
+	return file_npid_v1_volume_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Connection) GetDiscovery() []string {
@@ -712,14 +793,16 @@ type VolumeSpec struct {
 	ReadOnly   bool        `protobuf:"varint,4,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
 	// Passes the host's deallocations on, which shows the target what is unused.
 	// If absent, the daemon's default.
-	Deallocate    *bool `protobuf:"varint,5,opt,name=deallocate,proto3,oneof" json:"deallocate,omitempty"`
+	Deallocate *bool `protobuf:"varint,5,opt,name=deallocate,proto3,oneof" json:"deallocate,omitempty"`
+	// If set, the remote namespace's NGUID or UUID, and id is only the name that hosts and calls use. A move sets it.
+	RemoteId      string `protobuf:"bytes,20,opt,name=remote_id,json=remoteId,proto3" json:"remote_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *VolumeSpec) Reset() {
 	*x = VolumeSpec{}
-	mi := &file_npid_v1_volume_proto_msgTypes[5]
+	mi := &file_npid_v1_volume_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -731,7 +814,7 @@ func (x *VolumeSpec) String() string {
 func (*VolumeSpec) ProtoMessage() {}
 
 func (x *VolumeSpec) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_volume_proto_msgTypes[5]
+	mi := &file_npid_v1_volume_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -744,7 +827,7 @@ func (x *VolumeSpec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VolumeSpec.ProtoReflect.Descriptor instead.
 func (*VolumeSpec) Descriptor() ([]byte, []int) {
-	return file_npid_v1_volume_proto_rawDescGZIP(), []int{5}
+	return file_npid_v1_volume_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *VolumeSpec) GetId() string {
@@ -782,6 +865,13 @@ func (x *VolumeSpec) GetDeallocate() bool {
 	return false
 }
 
+func (x *VolumeSpec) GetRemoteId() string {
+	if x != nil {
+		return x.RemoteId
+	}
+	return ""
+}
+
 // One way to a volume.
 type Path struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -798,7 +888,7 @@ type Path struct {
 
 func (x *Path) Reset() {
 	*x = Path{}
-	mi := &file_npid_v1_volume_proto_msgTypes[6]
+	mi := &file_npid_v1_volume_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -810,7 +900,7 @@ func (x *Path) String() string {
 func (*Path) ProtoMessage() {}
 
 func (x *Path) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_volume_proto_msgTypes[6]
+	mi := &file_npid_v1_volume_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -823,7 +913,7 @@ func (x *Path) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Path.ProtoReflect.Descriptor instead.
 func (*Path) Descriptor() ([]byte, []int) {
-	return file_npid_v1_volume_proto_rawDescGZIP(), []int{6}
+	return file_npid_v1_volume_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Path) GetAddress() string {
@@ -890,14 +980,16 @@ type Volume struct {
 	Labels   map[string]string `protobuf:"bytes,60,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The file that each secret came from, by the path of its field in the spec, such as "encryption.key".
 	// These are the caller's notes, and the daemon opens none. An empty one means that no file is known.
-	SecretFiles   map[string]string `protobuf:"bytes,61,rep,name=secret_files,json=secretFiles,proto3" json:"secret_files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	SecretFiles map[string]string `protobuf:"bytes,61,rep,name=secret_files,json=secretFiles,proto3" json:"secret_files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Absent unless a rekey or move is under way.
+	Job           *Job `protobuf:"bytes,20,opt,name=job,proto3" json:"job,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Volume) Reset() {
 	*x = Volume{}
-	mi := &file_npid_v1_volume_proto_msgTypes[7]
+	mi := &file_npid_v1_volume_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -909,7 +1001,7 @@ func (x *Volume) String() string {
 func (*Volume) ProtoMessage() {}
 
 func (x *Volume) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_volume_proto_msgTypes[7]
+	mi := &file_npid_v1_volume_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -922,7 +1014,7 @@ func (x *Volume) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Volume.ProtoReflect.Descriptor instead.
 func (*Volume) Descriptor() ([]byte, []int) {
-	return file_npid_v1_volume_proto_rawDescGZIP(), []int{7}
+	return file_npid_v1_volume_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Volume) GetSpec() *VolumeSpec {
@@ -1044,14 +1136,28 @@ func (x *Volume) GetSecretFiles() map[string]string {
 	return nil
 }
 
+func (x *Volume) GetJob() *Job {
+	if x != nil {
+		return x.Job
+	}
+	return nil
+}
+
 var File_npid_v1_volume_proto protoreflect.FileDescriptor
 
 const file_npid_v1_volume_proto_rawDesc = "" +
 	"\n" +
-	"\x14npid/v1/volume.proto\x12\anpid.v1\x1a\x14npid/v1/limits.proto\"5\n" +
+	"\x14npid/v1/volume.proto\x12\anpid.v1\x1a\x11npid/v1/job.proto\x1a\x14npid/v1/limits.proto\"5\n" +
 	"\x03Key\x12\x15\n" +
 	"\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01R\x03key\x12\x17\n" +
-	"\x04key2\x18\x02 \x01(\tB\x03\x80\x01\x01R\x04key2\"\xc6\x01\n" +
+	"\x04key2\x18\x02 \x01(\tB\x03\x80\x01\x01R\x04key2\"\x94\x01\n" +
+	"\x05Luks2\x12#\n" +
+	"\n" +
+	"passphrase\x18\x01 \x01(\fB\x03\x80\x01\x01R\n" +
+	"passphrase\x12\x16\n" +
+	"\x06format\x18\x02 \x01(\bR\x06format\x12!\n" +
+	"\fsector_bytes\x18\x03 \x01(\rR\vsectorBytes\x12+\n" +
+	"\x11random_passphrase\x18\x04 \x01(\bR\x10randomPassphrase\"\xec\x01\n" +
 	"\n" +
 	"Encryption\x12\x1e\n" +
 	"\x03key\x18\x01 \x01(\v2\f.npid.v1.KeyR\x03key\x12,\n" +
@@ -1060,7 +1166,8 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"keyStorage\x12\x17\n" +
 	"\akey_ref\x18\n" +
 	" \x01(\tR\x06keyRef\x12\x1b\n" +
-	"\tkey_check\x18\v \x01(\tR\bkeyCheck\"h\n" +
+	"\tkey_check\x18\v \x01(\tR\bkeyCheck\x12$\n" +
+	"\x05luks2\x18\x14 \x01(\v2\x0e.npid.v1.Luks2R\x05luks2\"h\n" +
 	"\x0eAuthentication\x12$\n" +
 	"\vhost_secret\x18\x01 \x01(\tB\x03\x80\x01\x01R\n" +
 	"hostSecret\x120\n" +
@@ -1086,7 +1193,7 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	" \x01(\v2\f.npid.v1.TlsR\x03tlsB\x10\n" +
 	"\x0e_header_digestB\x0e\n" +
 	"\f_data_digestB\x19\n" +
-	"\x17_allow_declined_digests\"\xd7\x01\n" +
+	"\x17_allow_declined_digests\"\xf4\x01\n" +
 	"\n" +
 	"VolumeSpec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x123\n" +
@@ -1099,7 +1206,8 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"\tread_only\x18\x04 \x01(\bR\breadOnly\x12#\n" +
 	"\n" +
 	"deallocate\x18\x05 \x01(\bH\x00R\n" +
-	"deallocate\x88\x01\x01B\r\n" +
+	"deallocate\x88\x01\x01\x12\x1b\n" +
+	"\tremote_id\x18\x14 \x01(\tR\bremoteIdB\r\n" +
 	"\v_deallocate\"\xa6\x01\n" +
 	"\x04Path\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12(\n" +
@@ -1109,7 +1217,7 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"last_error\x18\x04 \x01(\tR\tlastError\x12\x1e\n" +
 	"\n" +
 	"reconnects\x18\x05 \x01(\x04R\n" +
-	"reconnects\"\xd5\x05\n" +
+	"reconnects\"\xf5\x05\n" +
 	"\x06Volume\x12'\n" +
 	"\x04spec\x18\x01 \x01(\v2\x13.npid.v1.VolumeSpecR\x04spec\x12\x16\n" +
 	"\x06device\x18\x02 \x01(\tR\x06device\x12\x12\n" +
@@ -1130,7 +1238,8 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"\tkey_check\x18\x1e \x01(\tR\bkeyCheck\x12\x1a\n" +
 	"\bwarnings\x18\x1f \x03(\tR\bwarnings\x123\n" +
 	"\x06labels\x18< \x03(\v2\x1b.npid.v1.Volume.LabelsEntryR\x06labels\x12C\n" +
-	"\fsecret_files\x18= \x03(\v2 .npid.v1.Volume.SecretFilesEntryR\vsecretFiles\x1a9\n" +
+	"\fsecret_files\x18= \x03(\v2 .npid.v1.Volume.SecretFilesEntryR\vsecretFiles\x12\x1e\n" +
+	"\x03job\x18\x14 \x01(\v2\f.npid.v1.JobR\x03job\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
@@ -1182,7 +1291,7 @@ func file_npid_v1_volume_proto_rawDescGZIP() []byte {
 }
 
 var file_npid_v1_volume_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_npid_v1_volume_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_npid_v1_volume_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_npid_v1_volume_proto_goTypes = []any{
 	(MultipathPolicy)(0),   // 0: npid.v1.MultipathPolicy
 	(TweakLayout)(0),       // 1: npid.v1.TweakLayout
@@ -1190,39 +1299,43 @@ var file_npid_v1_volume_proto_goTypes = []any{
 	(VolumeState)(0),       // 3: npid.v1.VolumeState
 	(PathState)(0),         // 4: npid.v1.PathState
 	(*Key)(nil),            // 5: npid.v1.Key
-	(*Encryption)(nil),     // 6: npid.v1.Encryption
-	(*Authentication)(nil), // 7: npid.v1.Authentication
-	(*Tls)(nil),            // 8: npid.v1.Tls
-	(*Connection)(nil),     // 9: npid.v1.Connection
-	(*VolumeSpec)(nil),     // 10: npid.v1.VolumeSpec
-	(*Path)(nil),           // 11: npid.v1.Path
-	(*Volume)(nil),         // 12: npid.v1.Volume
-	nil,                    // 13: npid.v1.Volume.LabelsEntry
-	nil,                    // 14: npid.v1.Volume.SecretFilesEntry
-	(*Limits)(nil),         // 15: npid.v1.Limits
+	(*Luks2)(nil),          // 6: npid.v1.Luks2
+	(*Encryption)(nil),     // 7: npid.v1.Encryption
+	(*Authentication)(nil), // 8: npid.v1.Authentication
+	(*Tls)(nil),            // 9: npid.v1.Tls
+	(*Connection)(nil),     // 10: npid.v1.Connection
+	(*VolumeSpec)(nil),     // 11: npid.v1.VolumeSpec
+	(*Path)(nil),           // 12: npid.v1.Path
+	(*Volume)(nil),         // 13: npid.v1.Volume
+	nil,                    // 14: npid.v1.Volume.LabelsEntry
+	nil,                    // 15: npid.v1.Volume.SecretFilesEntry
+	(*Limits)(nil),         // 16: npid.v1.Limits
+	(*Job)(nil),            // 17: npid.v1.Job
 }
 var file_npid_v1_volume_proto_depIdxs = []int32{
 	5,  // 0: npid.v1.Encryption.key:type_name -> npid.v1.Key
 	1,  // 1: npid.v1.Encryption.layout:type_name -> npid.v1.TweakLayout
 	2,  // 2: npid.v1.Encryption.key_storage:type_name -> npid.v1.KeyStorage
-	0,  // 3: npid.v1.Connection.multipath:type_name -> npid.v1.MultipathPolicy
-	7,  // 4: npid.v1.Connection.authentication:type_name -> npid.v1.Authentication
-	8,  // 5: npid.v1.Connection.tls:type_name -> npid.v1.Tls
-	9,  // 6: npid.v1.VolumeSpec.connection:type_name -> npid.v1.Connection
-	6,  // 7: npid.v1.VolumeSpec.encryption:type_name -> npid.v1.Encryption
-	4,  // 8: npid.v1.Path.state:type_name -> npid.v1.PathState
-	10, // 9: npid.v1.Volume.spec:type_name -> npid.v1.VolumeSpec
-	3,  // 10: npid.v1.Volume.state:type_name -> npid.v1.VolumeState
-	11, // 11: npid.v1.Volume.paths:type_name -> npid.v1.Path
-	15, // 12: npid.v1.Volume.limits:type_name -> npid.v1.Limits
-	11, // 13: npid.v1.Volume.discovery:type_name -> npid.v1.Path
-	13, // 14: npid.v1.Volume.labels:type_name -> npid.v1.Volume.LabelsEntry
-	14, // 15: npid.v1.Volume.secret_files:type_name -> npid.v1.Volume.SecretFilesEntry
-	16, // [16:16] is the sub-list for method output_type
-	16, // [16:16] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	6,  // 3: npid.v1.Encryption.luks2:type_name -> npid.v1.Luks2
+	0,  // 4: npid.v1.Connection.multipath:type_name -> npid.v1.MultipathPolicy
+	8,  // 5: npid.v1.Connection.authentication:type_name -> npid.v1.Authentication
+	9,  // 6: npid.v1.Connection.tls:type_name -> npid.v1.Tls
+	10, // 7: npid.v1.VolumeSpec.connection:type_name -> npid.v1.Connection
+	7,  // 8: npid.v1.VolumeSpec.encryption:type_name -> npid.v1.Encryption
+	4,  // 9: npid.v1.Path.state:type_name -> npid.v1.PathState
+	11, // 10: npid.v1.Volume.spec:type_name -> npid.v1.VolumeSpec
+	3,  // 11: npid.v1.Volume.state:type_name -> npid.v1.VolumeState
+	12, // 12: npid.v1.Volume.paths:type_name -> npid.v1.Path
+	16, // 13: npid.v1.Volume.limits:type_name -> npid.v1.Limits
+	12, // 14: npid.v1.Volume.discovery:type_name -> npid.v1.Path
+	14, // 15: npid.v1.Volume.labels:type_name -> npid.v1.Volume.LabelsEntry
+	15, // 16: npid.v1.Volume.secret_files:type_name -> npid.v1.Volume.SecretFilesEntry
+	17, // 17: npid.v1.Volume.job:type_name -> npid.v1.Job
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_npid_v1_volume_proto_init() }
@@ -1230,16 +1343,17 @@ func file_npid_v1_volume_proto_init() {
 	if File_npid_v1_volume_proto != nil {
 		return
 	}
+	file_npid_v1_job_proto_init()
 	file_npid_v1_limits_proto_init()
-	file_npid_v1_volume_proto_msgTypes[4].OneofWrappers = []any{}
 	file_npid_v1_volume_proto_msgTypes[5].OneofWrappers = []any{}
+	file_npid_v1_volume_proto_msgTypes[6].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_npid_v1_volume_proto_rawDesc), len(file_npid_v1_volume_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   10,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
