@@ -80,7 +80,7 @@ func (d *Daemon) observeUnary(ctx context.Context, request any, info *grpc.Unary
 	service, method := splitMethod(info.FullMethod)
 	d.metrics.CountCall(service, method, outcome.Code().String())
 	d.metrics.TimeCall(service, method, took)
-	if strings.HasPrefix(method, "Get") || strings.HasPrefix(method, "List") || strings.HasPrefix(method, "Check") {
+	if strings.HasPrefix(method, "Get") || strings.HasPrefix(method, "List") || strings.HasPrefix(method, "Stats") || strings.HasPrefix(method, "Check") {
 		return response, err
 	}
 	fields := []zap.Field{
@@ -102,13 +102,18 @@ func (d *Daemon) observeStream(server any, stream grpc.ServerStream, info *grpc.
 	return err
 }
 
+// isOPISecret takes every field of bytes for a key, since OPI marks none.
+func isOPISecret(field protoreflect.FieldDescriptor) bool {
+	return field.Kind() == protoreflect.BytesKind && strings.HasPrefix(string(field.FullName()), "opi_api.")
+}
+
 // redacted is a request as JSON, without the fields that its definition marks as secret.
 func redacted(request proto.Message) json.RawMessage {
 	request = proto.Clone(request)
 	_ = protorange.Range(request.ProtoReflect(), func(at protopath.Values) error {
 		if message, ok := at.Index(-1).Value.Interface().(protoreflect.Message); ok {
 			message.Range(func(field protoreflect.FieldDescriptor, _ protoreflect.Value) bool {
-				if field.Options().(*descriptorpb.FieldOptions).GetDebugRedact() {
+				if field.Options().(*descriptorpb.FieldOptions).GetDebugRedact() || isOPISecret(field) {
 					message.Clear(field)
 				}
 				return true

@@ -69,6 +69,9 @@ func (m *Model) attachWith(ctx context.Context, deviceName string, wanted *Attac
 		return present, m.refresh(ctx, present, wanted)
 	}
 
+	if err := m.checkPlaintext(wanted); err != nil {
+		return nil, err
+	}
 	if err := m.checkAlias(ctx, wanted); err != nil {
 		return nil, err
 	}
@@ -120,7 +123,7 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 	if !wanted.hasAddress() {
 		return nil, Errorf(NotFound, "volume %s is not attached, and the request does not say where to find it", wanted.id)
 	}
-	record := store.Volume{Spec: wanted.spec, NSID: wanted.NSID, Sealed: m.seal(wanted.spec, wanted.secrets)}
+	record := store.Volume{Spec: wanted.spec, NSID: wanted.NSID, Origin: wanted.Origin, Sealed: m.seal(wanted.spec, wanted.secrets)}
 	record.Labels, record.SecretFiles = wanted.Labels, wanted.SecretFiles
 	if wanted.key != nil {
 		record.KeyBits, record.KeyCheck = wanted.key.Bits(), wanted.key.CheckValue()

@@ -18,6 +18,8 @@ import (
 type DeviceRequest struct {
 	// NQN and Serial are what the host sees. If empty, a new device gets random ones, and an existing one keeps its own.
 	NQN, Serial string
+	// Model is the model number of a new NVMe device. Origin is the object that it is for. Both are optional.
+	Model, Origin string
 	// Labels are added to those that the device has.
 	Labels map[string]string
 
@@ -87,6 +89,7 @@ func (m *Model) addDevice(request *DeviceRequest, fresh *volume) (*device, error
 	d, err := m.newDevice(store.Device{
 		Name: request.name, Spec: kindNamed(request.name).withDefaults(m, request.spec), Labels: maps.Clone(request.Labels),
 		NQN: cmp.Or(request.NQN, uuidNQNPrefix+id.String()), Serial: cmp.Or(request.Serial, fmt.Sprintf("%X", id[:10])),
+		Model: request.Model, Origin: request.Origin,
 	})
 	if err != nil {
 		return nil, Errorf(Invalid, "device %s: %v", request.name, err)
@@ -108,6 +111,9 @@ func (m *Model) addDevice(request *DeviceRequest, fresh *volume) (*device, error
 // updateDevice repeats a creation. That also retries a device that could not start, or is not in its QEMU.
 func (m *Model) updateDevice(d *device, request *DeviceRequest, fresh *volume) (err error) {
 	record := d.record
+	if err := checkOrigin("device "+d.name, record.Origin, request.Origin); err != nil {
+		return err
+	}
 	if cmp.Or(request.NQN, record.NQN) != record.NQN || cmp.Or(request.Serial, record.Serial) != record.Serial {
 		return Errorf(AlreadyExists, "device %s has another NQN or serial number; delete it to change them", d.name)
 	}

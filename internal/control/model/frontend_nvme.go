@@ -12,7 +12,7 @@ import (
 type namespaces struct{ subsystem *nvmf.Subsystem }
 
 func newNamespaces(record store.Device) (namespaces, error) {
-	subsystem, err := nvmf.NewSubsystem(nvmf.SubsystemConfig{NQN: record.NQN, Serial: record.Serial})
+	subsystem, err := nvmf.NewSubsystem(nvmf.SubsystemConfig{NQN: record.NQN, Serial: record.Serial, Model: record.Model})
 	return namespaces{subsystem}, err
 }
 

@@ -78,6 +78,8 @@ type Model struct {
 	volumes map[uuid.UUID]*volume
 	locks   map[any]chan struct{} // each is closed when its holder lets go
 	changed chan struct{}         // closed and replaced by every change
+
+	plaintextGuard func(uuid.UUID) error
 }
 
 // Close takes every device from its host, and leaves what is stored as it is.

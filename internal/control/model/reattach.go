@@ -20,6 +20,9 @@ const repeatRescanTime = 2 * time.Second
 // Only what the caller set is compared, since the defaults may have changed.
 func (m *Model) repeatAttach(v *volume, deviceName string, wanted *Attachment) error {
 	have, want := v.record.Spec, wanted.asked
+	if err := checkOrigin("volume "+have.Id, v.record.Origin, wanted.Origin); err != nil {
+		return err
+	}
 	switch {
 	case v.device.name != deviceName:
 		return Errorf(AlreadyExists, "volume %s is attached to device %s; detach it first", v.id, v.device.name)

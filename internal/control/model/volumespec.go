@@ -53,6 +53,8 @@ type Attachment struct {
 	// KeepSettings lets a repeated request differ in all but its encryption. The volume only gains the request's
 	// new discovery endpoints.
 	KeepSettings bool
+	// Origin, if set, is the object that the volume is for.
+	Origin string
 	// Labels and SecretFiles are added to those that the volume has.
 	Labels, SecretFiles map[string]string
 

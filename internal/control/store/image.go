@@ -26,6 +26,7 @@ type Image struct {
 	MasterKey []byte                     `json:"master_key"`
 	Devices   map[string]json.RawMessage `json:"devices"`
 	Volumes   map[string]json.RawMessage `json:"volumes"`
+	Objects   map[string]json.RawMessage `json:"objects,omitempty"`
 }
 
 // ParseImage reads what [Store.Mirror] gave out.
@@ -61,7 +62,7 @@ func (s *Store) mirror() {
 		meta := tx.Bucket([]byte(metaBucket))
 		image := Image{
 			Format: FormatVersion, Serial: meta.Sequence(), MasterKey: s.master.raw,
-			Devices: records(tx, devicesBucket), Volumes: records(tx, volumesBucket),
+			Devices: records(tx, devicesBucket), Volumes: records(tx, volumesBucket), Objects: records(tx, objectsBucket),
 		}
 		if image.HostID, err = uuid.ParseBytes(meta.Get([]byte(hostKey))); err == nil {
 			text, err = json.Marshal(image)
@@ -72,6 +73,9 @@ func (s *Store) mirror() {
 
 func records(tx *bbolt.Tx, bucket string) map[string]json.RawMessage {
 	all := map[string]json.RawMessage{}
+	if tx.Bucket([]byte(bucket)) == nil {
+		return all
+	}
 	cursor := tx.Bucket([]byte(bucket)).Cursor()
 	for key, value := cursor.First(); key != nil; key, value = cursor.Next() {
 		all[string(key)] = value
@@ -104,7 +108,7 @@ func (i *Image) fill(tx *bbolt.Tx) error {
 		return err
 	}
 	var all group
-	for bucket, records := range map[string]map[string]json.RawMessage{devicesBucket: i.Devices, volumesBucket: i.Volumes} {
+	for bucket, records := range map[string]map[string]json.RawMessage{devicesBucket: i.Devices, volumesBucket: i.Volumes, objectsBucket: i.Objects} {
 		for key, value := range records {
 			all.changes = append(all.changes, Change{bucket, key, value})
 		}
@@ -125,6 +129,9 @@ func (i *Image) ReadOnly(refusal error) (*Store, *State, error) {
 		v := Volume{Spec: new(npidv1.VolumeSpec)}
 		err = errors.Join(err, decode(text, &v, v.Spec))
 		state.Volumes = append(state.Volumes, v)
+	}
+	for _, text := range i.Objects {
+		err = errors.Join(err, state.addObject(text))
 	}
 	if err != nil {
 		return nil, nil, fmt.Errorf("the copy of the state in memory: %w", err)

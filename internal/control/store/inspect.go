@@ -50,6 +50,6 @@ func readCopy(path string) (*State, error) {
 
 // Check says why the keys would not open the secrets in the state that Inspect read from dir.
 func (k Keys) Check(dir string, state *State) error {
-	_, _, err := k.unseal(dir, state.Volumes)
+	_, _, err := k.unseal(dir, state.sealedRecords())
 	return err
 }

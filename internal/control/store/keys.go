@@ -87,9 +87,9 @@ func (k *masterKey) unseal(id string, sealed []byte) (secrets Secrets, err error
 	return secrets, nil
 }
 
-// resolve finds the master key, and moves volumes to it from earlier ones.
-func (k Keys) resolve(dir string, volumes []Volume) (master *masterKey, resealed []Change, err error) {
-	master, moving, err := k.unseal(dir, volumes)
+// resolve finds the master key, and moves records to it from earlier ones.
+func (k Keys) resolve(dir string, records []sealedRecord) (master *masterKey, resealed []Change, err error) {
+	master, moving, err := k.unseal(dir, records)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -99,19 +99,19 @@ func (k Keys) resolve(dir string, volumes []Volume) (master *masterKey, resealed
 		}
 	}
 	for v, secrets := range moving {
-		v.Sealed = master.seal(v.Spec.GetId(), secrets)
-		resealed = append(resealed, PutVolume(*v))
+		*v.sealed = master.seal(v.id, secrets)
+		resealed = append(resealed, v.put())
 	}
 	return master, resealed, nil
 }
 
-// unseal reads the master key, if there is one yet, and opens the volumes that are under earlier ones.
-func (k Keys) unseal(dir string, volumes []Volume) (master *masterKey, moving map[*Volume]Secrets, err error) {
+// unseal reads the master key, if there is one yet, and opens the records that are under earlier ones.
+func (k Keys) unseal(dir string, records []sealedRecord) (master *masterKey, moving map[*sealedRecord]Secrets, err error) {
 	if k.Held != nil {
 		if master, err = newMasterKey(k.Held); err != nil {
 			return nil, nil, err
 		}
-		if _, unreadable := unsealEarlier(volumes, master, nil); unreadable > 0 && !k.AllowUnreadable {
+		if _, unreadable := unsealEarlier(records, master, nil); unreadable > 0 && !k.AllowUnreadable {
 			return nil, nil, ErrMasterKey
 		}
 		return master, nil, nil
@@ -137,7 +137,7 @@ func (k Keys) unseal(dir string, volumes []Volume) (master *masterKey, moving ma
 		earlier = append(earlier, previous)
 	}
 
-	moving, unreadable := unsealEarlier(volumes, master, earlier)
+	moving, unreadable := unsealEarlier(records, master, earlier)
 	if unreadable > 0 && !k.AllowUnreadable {
 		return nil, nil, fmt.Errorf("%w than %s (%d volumes); put that key back or name it in keys.previous_master_key_file, "+
 			"or if it is lost set keys.lock_unreadable", ErrMasterKey, masterPath, unreadable)
@@ -145,16 +145,16 @@ func (k Keys) unseal(dir string, volumes []Volume) (master *masterKey, moving ma
 	return master, moving, nil
 }
 
-// unsealEarlier opens the volumes that master cannot, and counts those that no key can.
-func unsealEarlier(volumes []Volume, master *masterKey, earlier []*masterKey) (opened map[*Volume]Secrets, unreadable int) {
-	opened = map[*Volume]Secrets{}
-	for i := range volumes {
-		v := &volumes[i]
-		if _, err := master.unseal(v.Spec.GetId(), v.Sealed); err == nil || len(v.Sealed) == 0 {
+// unsealEarlier opens the records that master cannot, and counts those that no key can.
+func unsealEarlier(records []sealedRecord, master *masterKey, earlier []*masterKey) (opened map[*sealedRecord]Secrets, unreadable int) {
+	opened = map[*sealedRecord]Secrets{}
+	for i := range records {
+		v := &records[i]
+		if _, err := master.unseal(v.id, *v.sealed); err == nil || len(*v.sealed) == 0 {
 			continue
 		}
 		for _, key := range earlier {
-			if secrets, err := key.unseal(v.Spec.GetId(), v.Sealed); err == nil {
+			if secrets, err := key.unseal(v.id, *v.sealed); err == nil {
 				opened[v] = secrets
 			}
 		}

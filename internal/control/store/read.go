@@ -158,7 +158,7 @@ func load(tx *bbolt.Tx) (*State, error) {
 	if !bytes.Equal(sum[:], meta.Get([]byte(digestKey))) {
 		return nil, damaged("its records do not match their digest")
 	}
-	return &state, nil
+	return &state, state.loadObjects(tx)
 }
 
 func each(tx *bbolt.Tx, name string, sum *digest, visit func(value []byte) error) error {

@@ -22,6 +22,11 @@ type Device struct {
 
 	Labels map[string]string `json:"labels,omitempty"`
 
+	// Model is the model number that hosts see, if it is not the usual one.
+	Model string `json:"model,omitempty"`
+	// Origin names the [Object] that it was made for, if any.
+	Origin string `json:"origin,omitempty"`
+
 	// Quarantined is by namespace id.
 	Quarantined map[uint32]Quarantine `json:"vacated,omitempty"`
 }
@@ -53,6 +58,9 @@ type Volume struct {
 	KeyCheck string `json:"key_check,omitempty"`
 	// Sealed is from [Store.Seal].
 	Sealed []byte `json:"sealed,omitempty"`
+
+	// Origin names the [Object] that it was attached for, if any.
+	Origin string `json:"origin,omitempty"`
 
 	// Detaching is set for a volume that its host has lost, but whose writes may yet land.
 	Detaching bool `json:"detaching,omitempty"`

@@ -3,7 +3,8 @@
 //
 // The file has three buckets. "devices" and "volumes" hold a JSON record each,
 // by name and by id. "meta" holds the format version, the daemon's host id, and
-// a digest of all records, because bbolt does not check its data pages. Keys
+// a digest of all records, because bbolt does not check its data pages. A
+// fourth, "objects", is there once an API has stored an [Object]. Keys
 // and secrets are only ever written sealed with AES-256-GCM under the master key.
 //
 // Any goroutine may use a Store.
@@ -79,6 +80,7 @@ type State struct {
 	HostID  uuid.UUID
 	Devices []Device
 	Volumes []Volume
+	Objects []Object
 
 	serial uint64 // counts commits
 }
@@ -119,7 +121,7 @@ func (s *Store) open(dir string, keys Keys, last *Image) (*State, error) {
 		return nil, fmt.Errorf("%s: %w, but another or an older one", path, ErrOtherState)
 	}
 	var resealed []Change
-	if s.master, resealed, err = keys.resolve(dir, state.Volumes); err != nil {
+	if s.master, resealed, err = keys.resolve(dir, state.sealedRecords()); err != nil {
 		return nil, err
 	}
 	if s.db, err = bbolt.Open(path, 0o600, &bbolt.Options{Timeout: lockWait}); err != nil {
@@ -264,20 +266,27 @@ func (g *group) apply(tx *bbolt.Tx) error {
 	meta := tx.Bucket([]byte(metaBucket))
 	sum := digest(meta.Get([]byte(digestKey)))
 	for _, change := range g.changes {
-		bucket, key := tx.Bucket([]byte(change.bucket)), []byte(change.key)
-		sum.toggle(change.bucket, key, bucket.Get(key))
-		sum.toggle(change.bucket, key, change.value)
 		var err error
-		if change.value == nil {
-			err = bucket.Delete(key)
+		if change.bucket == objectsBucket {
+			err = applyToObjects(tx, change)
 		} else {
-			err = bucket.Put(key, change.value)
+			err = change.apply(tx.Bucket([]byte(change.bucket)), &sum)
 		}
 		if err != nil {
 			return err
 		}
 	}
 	return errors.Join(meta.SetSequence(meta.Sequence()+1), meta.Put([]byte(digestKey), sum[:]))
+}
+
+func (c Change) apply(bucket *bbolt.Bucket, sum *digest) error {
+	key := []byte(c.key)
+	sum.toggle(c.bucket, key, bucket.Get(key))
+	sum.toggle(c.bucket, key, c.value)
+	if c.value == nil {
+		return bucket.Delete(key)
+	}
+	return bucket.Put(key, c.value)
 }
 
 func explainFull(err error) error {
