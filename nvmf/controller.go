@@ -34,6 +34,7 @@ type ControllerConfig struct {
 
 // FabricsConfig describes a controller that a host reaches over a network. Its functions run on the home poller.
 type FabricsConfig struct {
+	HostID         [16]byte
 	QueueEntries   int
 	InCapsuleBytes int
 	// KeepAlive is how long the host may send no Keep Alive before Expired is called. Zero is for ever.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/internal/commit"
+	"github.com/npid-project/npid/internal/reservation"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -147,6 +148,9 @@ func (c *Controller) describeStorage(id *nvme.IdentifyController) {
 	id.SQES, id.CQES = 0x66, 0x44 // log2 of the largest and smallest entry
 	id.NN = MaxNamespaces
 	id.ONCS = nvme.ONCSCompare | nvme.ONCSDatasetManagement | nvme.ONCSWriteZeroes | oncsSaveAndSelect | oncsTimestamp
+	if c.hasReservations() {
+		id.ONCS |= nvme.ONCSReservations
+	}
 	id.VWC = vwcFlushAll | vwcPresent
 	c.reportWriteCache()
 	id.CRDT = c.retryDelays
@@ -178,6 +182,9 @@ func (ns *namespace) identify(shared bool) *nvme.IdentifyNamespace {
 	describeGeometry(id, info.Geometry)
 	if shared {
 		id.NMIC = 1
+	}
+	if shared && ns.reservations != nil {
+		id.RESCAP = reservation.Capabilities
 	}
 	if info.ReadOnly {
 		id.NSATTR = 1

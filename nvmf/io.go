@@ -31,6 +31,9 @@ func (r *Request) start(op Operation, ch channel) {
 			status = r.mapBlocks(ch)
 		}
 	}
+	if rs := ch.namespace.reservations; rs != nil && status == nvme.Success {
+		status = rs.admit(r)
+	}
 	if status == nvme.Success {
 		ch.disk.Submit(io)
 	} else {

@@ -212,5 +212,10 @@ func (c *Controller) effectsLog() []byte {
 	for _, opcode := range []uint8{nvme.OpWrite, nvme.OpWriteZeroes, nvme.OpDatasetManagement} {
 		log[firstIO+int(opcode)] = supported | changesBlocks
 	}
+	if c.hasReservations() {
+		for _, opcode := range reservationOpcodes {
+			log[firstIO+int(opcode)] = supported
+		}
+	}
 	return nvme.Marshal(&log)
 }

@@ -24,6 +24,8 @@ type namespace struct {
 	id   [16]byte
 	disk *bdev.Disk
 
+	reservations *reservations // nil unless the subsystem has them
+
 	unflushed    atomic.Uint64 // allFlushed, written, or a flush's number
 	flushes      atomic.Uint64
 	failingSince atomic.Int64 // when an outage failed its first command, or zero

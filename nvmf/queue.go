@@ -1,6 +1,7 @@
 package nvmf
 
 import (
+	"slices"
 	"time"
 
 	"github.com/npid-project/npid/nvme"
@@ -36,6 +37,8 @@ func (q *Queue) Execute(r *Request) {
 	r.begin(q)
 	command := &r.Command
 	switch op, known := operationOf(command.Opcode); {
+	case !known && q.controller.hasReservations() && slices.Contains(reservationOpcodes, command.Opcode):
+		r.reserve()
 	case !known:
 		r.finish(invalidOpcode)
 	case command.Flags&nvme.FlagsFuseMask != 0: // Identify offers no fused operation (NVMe 1.4, 4.2).

@@ -37,6 +37,8 @@ type Request struct {
 	bytes   uint64  // of a read, write or Compare
 	io      bdev.IO
 
+	admittedBy *reservationVersion // set while io changes a namespace that has reservations
+
 	flushing uint32      // the NSID that a flush of all namespaces has reached, or zero
 	lastNSID uint32      // of that flush
 	outcome  nvme.Status // of that flush so far
@@ -92,6 +94,10 @@ func (r *Request) diskDone(status nvme.Status) {
 	removed := status != nvme.Success && r.channel.disk.Closed()
 	ch := r.channel
 	r.channel = channel{}
+	if r.admittedBy != nil {
+		r.admittedBy.commands.Add(-1)
+		r.admittedBy = nil
+	}
 	if status == nvme.Success {
 		r.noteSuccess(ch)
 	} else if !r.cancelled && !removed {

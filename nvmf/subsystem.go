@@ -34,6 +34,8 @@ type SubsystemConfig struct {
 	Serial   string // up to 20 ASCII characters; default: derived from NQN
 	Model    string // up to 40
 	Firmware string // up to 8
+	// Reservations lets hosts on a fabric reserve namespaces. It is for a subsystem that is its disks' only way in.
+	Reservations bool
 }
 
 // Subsystem is a set of namespaces, and the controllers that show them to hosts.
@@ -143,7 +145,11 @@ func (s *Subsystem) AddDisk(nsid uint32, id [16]byte, disk *bdev.Disk) error {
 			return fmt.Errorf("%w: NSID %d, with UUID %x", ErrNamespaceExists, other.nsid, other.id)
 		}
 	}
-	s.namespaces[nsid-1].Store(&namespace{nsid: nsid, id: id, disk: disk})
+	ns := &namespace{nsid: nsid, id: id, disk: disk}
+	if s.config.Reservations {
+		ns.reservations = newReservations()
+	}
+	s.namespaces[nsid-1].Store(ns)
 	s.notify(1 << (nsid - 1))
 	return nil
 }

@@ -66,7 +66,7 @@ func (t *Target) start(config Config) (err error) {
 			return fmt.Errorf("host: %w", err)
 		}
 	}
-	t.Subsystem, err = nvmf.NewSubsystem(nvmf.SubsystemConfig{NQN: cmp.Or(config.NQN, DefaultNQN), Model: "npid target"})
+	t.Subsystem, err = nvmf.NewSubsystem(nvmf.SubsystemConfig{NQN: cmp.Or(config.NQN, DefaultNQN), Model: "npid target", Reservations: true})
 	if err != nil {
 		return err
 	}

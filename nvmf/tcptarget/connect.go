@@ -129,7 +129,7 @@ func (c *connection) associate(e *export, request *connectRequest) refusal {
 	a.controller = e.subsystem.NewController(c.poller, nvmf.ControllerConfig{
 		ID: a.id, SGLS: sglSupport,
 		Fabrics: &nvmf.FabricsConfig{
-			QueueEntries: queueEntries, InCapsuleBytes: c.server.config.InCapsuleBytes,
+			HostID: request.HostID, QueueEntries: queueEntries, InCapsuleBytes: c.server.config.InCapsuleBytes,
 			KeepAlive: request.keepAlive, Expired: func() { c.close(errKeepAlive) },
 			DiscoveryLog: a.discoveryLog,
 		},

@@ -17,7 +17,7 @@ import (
 var ranks = strings.Fields(`
 	internal/invariants internal/list internal/commit internal/crc32c internal/ffdhe internal/dirlock internal/acl internal/logqueue internal/version
 	proto/sma/nvme proto/sma/nvmf proto/sma/nvmf_tcp proto/sma/virtio_blk proto/sma proto/npid/v1
-	nvme nvme/auth internal/windowfile
+	nvme nvme/auth internal/reservation internal/windowfile
 	accel/xts accel accel/lookaside/internal/engine accel/lookaside
 	poller
 	handover
