@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -38,6 +39,9 @@ type Controller struct {
 	targetKeepAlive atomic.Int64 // Info.KeepAlive, once it is known
 	connected       atomic.Bool
 	shuttingDown    atomic.Bool
+
+	queuesMu sync.Mutex
+	queues   []*Queue
 }
 
 // Info is what connecting found out. It does not change.
@@ -147,8 +151,26 @@ func (c *Controller) ConnectQueue(ctx context.Context, qid uint16, p *poller.Pol
 		return nil, fmt.Errorf("connect I/O queue %d to %s at %s: %w", qid, c.options.SubNQN, c.options.Address, err)
 	}
 	p.Post(q.start)
-	context.AfterFunc(c.admin.lifetime, func() { p.Post(func() { q.fail(c.Err()) }) })
+	c.endWithController(q)
 	return q, nil
+}
+
+// endWithController fails a poller's queues oldest first, so that the order in which their commands are retried does
+// not depend on which goroutine runs first.
+func (c *Controller) endWithController(q *Queue) {
+	c.queuesMu.Lock()
+	defer c.queuesMu.Unlock()
+	c.queues = append(c.queues, q)
+	soFar := c.queues
+	context.AfterFunc(c.admin.lifetime, func() {
+		q.poller.Post(func() {
+			for _, other := range soFar {
+				if other.poller == q.poller {
+					other.fail(c.Err())
+				}
+			}
+		})
+	})
 }
 
 func (c *Controller) connectQueue(ctx context.Context, qid uint16, p *poller.Poller) (*Queue, error) {
