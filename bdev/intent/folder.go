@@ -3,6 +3,7 @@ package intent
 import (
 	"bytes"
 	"crypto/rand"
+	"crypto/sha256"
 	"encoding/binary"
 	"errors"
 	"hash/fnv"
@@ -39,6 +40,7 @@ type Folder struct {
 	clock       uint64
 	lost        bool
 	deadFor     time.Duration
+	digest      uint64 // of the generation
 
 	mu         sync.Mutex
 	generation []byte // for Commit to write, if it must
@@ -70,9 +72,16 @@ func Open(runDir, stateDir string, uptime time.Duration, log *zap.Logger) (*Fold
 	}
 	if f.lost || newBootID {
 		f.generation = slices.Concat(bootID, []byte(rand.Text()))
+		ofState = f.generation
 	}
+	digest := sha256.Sum256(ofState)
+	f.digest = binary.LittleEndian.Uint64(digest[:])
 	return f, nil
 }
+
+// Generation is the same as the last process's only if both had this run folder and this state folder, in one boot.
+// So a copy of the state folder on another machine has another.
+func (f *Folder) Generation() uint64 { return f.digest }
 
 func bootTime() int64 {
 	var now unix.Timespec

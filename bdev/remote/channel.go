@@ -18,6 +18,8 @@ type pollGroup struct {
 	channels list.List[channel]
 	parked   []*channel // channels with requests that wait for a route, or for a write fence to lift
 
+	writerTimers list.List[fenceTimer] // those of exclusive volumes
+
 	freeTasks    freeList[task]
 	freeChildren freeList[childRequest]
 	freeBatches  freeList[flushBatch]

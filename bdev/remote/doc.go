@@ -8,6 +8,7 @@
 //	session          a path's controller, until it fails          that goroutine; a queue on each poller
 //	scanner          validates a session's namespaces             that goroutine
 //	route            a volume's validated namespace on a session  immutable, but for its atomics
+//	keeper           an exclusive volume's reservation            a goroutine
 //	channel          a volume's requests on one poller            that poller
 //
 // One mutex, the Fabric's, guards everything that pollers do not touch. It is
@@ -20,4 +21,5 @@
 // outcome is unknown, its blocks get a write fence: no I/O that overlaps them is sent, from any poller, until the
 // target answers or its keep-alive timer must have ended the old controller. The fence is raised before the
 // request completes, so it also stops whatever the host submits next. [Intents] carries it to the next process.
+// On an exclusive volume, the fence ends as soon as the target has preempted and aborted the old controller.
 package remote

@@ -9,6 +9,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/google/uuid"
@@ -48,8 +49,9 @@ type Fabric struct {
 	running    sync.WaitGroup
 
 	// A simulation replaces these.
-	dial       func(ctx context.Context, network, address string) (net.Conn, error)
-	jitterSeed uint64
+	dial          func(ctx context.Context, network, address string) (net.Conn, error)
+	jitterSeed    uint64
+	sessionNumber atomic.Uint32 // see newHostID
 
 	mu               sync.Mutex
 	volumes          map[[16]byte]*Volume // nil while Attach searches
@@ -73,6 +75,7 @@ func NewFabric(config Config) *Fabric {
 		volumes: map[[16]byte]*Volume{},
 		paths:   map[connKey][]*path{}, discoveryClients: map[connKey][]*discoveryClient{},
 	}
+	f.sessionNumber.Store(rand.Uint32())
 	f.ctx, f.cancel = context.WithCancel(context.Background())
 	for index, p := range config.Pollers {
 		f.pollGroups = append(f.pollGroups, newPollGroup(p, index))
@@ -106,7 +109,10 @@ func (f *Fabric) Attach(ctx context.Context, spec Spec) (*Volume, error) {
 	}
 	search.release()
 	if err == nil {
-		if err = v.awaitRoute(ctx); err != nil {
+		if err = v.awaitRoute(ctx); err == nil && v.keeper != nil {
+			err = v.keeper.awaitClaim(ctx)
+		}
+		if err != nil {
 			v.detach()
 		}
 	}
@@ -141,6 +147,8 @@ func (id *Identity) check(spec *Spec) error {
 		return errors.New("the stored identity is of another volume")
 	case id.SubNQN == "" || spec.SubNQN != "" && spec.SubNQN != id.SubNQN:
 		return fmt.Errorf("the stored identity has the subsystem %q", id.SubNQN)
+	case spec.Exclusive != nil && id.Claim.Epoch == 0:
+		return errors.New("the stored identity has no reservation")
 	case id.BlockBytes != 512 && id.BlockBytes != 4096, id.Blocks == 0, id.Blocks > maxBlocks:
 		return fmt.Errorf("the stored identity has %d blocks of %d bytes", id.Blocks, id.BlockBytes)
 	}
@@ -175,6 +183,9 @@ func (f *Fabric) complete(spec *Spec) {
 	if spec.Settings == nil {
 		spec.Settings = f.config.Settings
 	}
+	if spec.Exclusive != nil {
+		spec.Settings = spec.Exclusive.apart(spec.Settings)
+	}
 }
 
 func canonicalSet(endpoints []Endpoint) (set []Endpoint) {
@@ -195,7 +206,9 @@ func (f *Fabric) acquireDiscoveryClients(spec *Spec) (discoveryClients []*discov
 
 func (f *Fabric) open(spec Spec, identity Identity) *Volume {
 	v := f.newVolume(spec, identity)
-	f.volumes[spec.ID] = v
+	if f.volumes[spec.ID] = v; spec.Exclusive != nil {
+		v.startKeeper()
+	}
 	return v
 }
 

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/poller"
 )
 
@@ -29,6 +30,9 @@ type writeFences struct {
 	pauses atomic.Int32 // see Volume.Pause
 	table  spanTable
 	twin   atomic.Pointer[writeFences] // see Volume.joinTwin
+
+	// timersSuffice is set once an exclusive volume will write no more, so that no fence waits for a preempt.
+	timersSuffice atomic.Bool
 
 	intents Intents // may be nil
 	lifted  func()
@@ -71,8 +75,8 @@ func (f *writeFences) lift(entry spanEntry) {
 }
 
 // liftAfter is for any goroutine but a poller.
-func (f *writeFences) liftAfter(entry spanEntry, delay time.Duration) {
-	time.AfterFunc(delay, func() { f.lift(entry) })
+func (f *writeFences) liftAfter(entry spanEntry, delay time.Duration) *time.Timer {
+	return time.AfterFunc(delay, func() { f.lift(entry) })
 }
 
 func (f *writeFences) report() {
@@ -121,7 +125,7 @@ func (f *writeFences) settle(raised fence, left time.Duration) {
 func (v *Volume) inheritFences(everywhere bool) {
 	f := &v.fences
 	if f.intents != nil {
-		inFlight := f.intents.Inherited(func(first, end uint64, left time.Duration) { f.liftAfter(f.add(span{first, end}), left) })
+		inFlight := f.intents.Inherited(func(first, end uint64, left time.Duration) { v.liftInherited(f.add(span{first, end}), left) })
 		v.replaysWaitUntil = time.Now().Add(inFlight)
 	}
 	if everywhere {
@@ -137,8 +141,15 @@ func (v *Volume) holdUntil(deadline time.Time) {
 	if left := time.Until(deadline); left > 0 {
 		raised := v.raiseFence(everyBlock)
 		v.fences.settle(raised, left)
-		v.fences.liftAfter(raised.spanEntry, left)
+		v.liftInherited(raised.spanEntry, left)
 	}
+}
+
+// holdFor puts a write fence on the whole volume that only time lifts.
+func (v *Volume) holdFor(left time.Duration) {
+	raised := v.raiseFence(everyBlock)
+	v.fences.settle(raised, left)
+	v.fences.liftAfter(raised.spanEntry, left)
 }
 
 // Pause makes everything but flushes wait until resume is called. Commands that have been sent go on.
@@ -153,7 +164,11 @@ func (v *Volume) Pause() (resume func()) {
 // fenceReplay puts a write fence on s until no write from an earlier process can land.
 func (c *channel) fenceReplay(s span) {
 	if left := time.Until(c.volume.replaysWaitUntil); left > 0 {
-		c.pollGroup.endFence(&c.volume.fences, c.volume.raiseFence(s), left)
+		var from *writer
+		if k := c.volume.keeper; k != nil {
+			from = &k.predecessor.writer
+		}
+		c.pollGroup.endFence(&c.volume.fences, c.volume.raiseFence(s), from, left)
 	}
 }
 
@@ -162,26 +177,42 @@ type fenceTimer struct {
 	*poller.Timer
 	fences *writeFences
 	entry  spanEntry
+	writer *writer // nil unless the volume is exclusive
+	node   list.Node[fenceTimer]
 }
 
 // endFence gives a fence its deadline. With no time left, it is lifted now.
-func (g *pollGroup) endFence(fences *writeFences, raised fence, left time.Duration) {
+func (g *pollGroup) endFence(fences *writeFences, raised fence, from *writer, left time.Duration) {
+	if from != nil && from.aborted.Load() {
+		left = 0
+	}
 	fences.settle(raised, left)
 	if left == 0 {
 		fences.lift(raised.spanEntry)
 		return
 	}
 	t := g.freeTimers.take(g.newFenceTimer)
-	t.fences, t.entry = fences, raised.spanEntry
+	if t.fences, t.entry, t.writer = fences, raised.spanEntry, from; from != nil {
+		g.writerTimers.Push(&t.node, t)
+	}
 	t.Reset(left + g.poller.Clock() - g.poller.Now()) // A timer counts from the start of the turn.
 }
 
 func (g *pollGroup) newFenceTimer() *fenceTimer {
 	t := new(fenceTimer)
 	t.Timer = g.poller.NewTimer(func() {
-		t.fences.lift(t.entry)
-		t.fences = nil
-		g.freeTimers.put(t)
+		if t.writer != nil && !t.writer.shutOut.Load() && !t.fences.timersSuffice.Load() {
+			t.Reset(shutOutCheckInterval)
+		} else {
+			g.lift(t)
+		}
 	})
 	return t
+}
+
+func (g *pollGroup) lift(t *fenceTimer) {
+	g.writerTimers.Remove(&t.node)
+	t.fences.lift(t.entry)
+	t.fences, t.writer = nil, nil
+	g.freeTimers.put(t)
 }

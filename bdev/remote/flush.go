@@ -18,7 +18,7 @@ func (t *task) advanceFlush() {
 	for _, r := range routes {
 		if !r.state().usable() {
 			v.suspectLoss(r)
-		} else if to == nil && r.serial > t.flushedUpTo && r.cache.dirty() {
+		} else if to == nil && r.serial > t.flushedUpTo && r.cache.dirty() && (r.unconfirmed.Load() == 0 || r.cache.hasOwnWrites()) {
 			to = r
 		}
 	}

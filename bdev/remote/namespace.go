@@ -30,6 +30,7 @@ type namespace struct {
 	readOnly   bool
 	shared     bool // other controllers may have it too
 	commandSet uint8
+	rescap     uint8
 	geometry   bdev.Geometry
 }
 
@@ -58,7 +59,7 @@ func identifyNamespace(ctx context.Context, c *tcp.Controller, nsid uint32) (*na
 	return &namespace{
 		nsid: nsid, nguid: cmp.Or(id.NGUID, ids.NGUID), uuid: ids.UUID, eui64: cmp.Or(id.EUI64, ids.EUI64),
 		format: id.Format(), blocks: id.NSZE, anaGroup: id.ANAGRPID, readOnly: id.NSATTR&nsattrWriteProtected != 0,
-		geometry: geometryOf(id, c.Info()), commandSet: ids.CommandSet,
+		geometry: geometryOf(id, c.Info()), commandSet: ids.CommandSet, rescap: id.RESCAP,
 		shared: id.NMIC&nmicShared != 0 && c.Info().Identify.CMIC&cmicManyControllers != 0,
 	}, nil
 }

@@ -50,7 +50,7 @@ func (qs *queueSource) next(ctx context.Context) (queuePlace, error) {
 }
 
 func (s *session) connectExtra(ctx context.Context) (*tcp.Controller, error) {
-	c, err := s.path.connectForIO(ctx, queuesWanted, 0)
+	c, err := s.path.connectForIO(ctx, s.hostID, queuesWanted, 0)
 	if err != nil {
 		return nil, err
 	}

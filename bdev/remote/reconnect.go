@@ -162,6 +162,11 @@ func (rc *reconnector) binding() (binding linkwatch.Binding, err error) {
 
 // connect creates a controller. Its I/O queues go to the same address as its admin queue, whatever a name resolves to by then.
 func (rc *reconnector) connect(ctx context.Context, queues int, notices uint32) (*tcp.Controller, error) {
+	return rc.connectAs(ctx, [16]byte{}, queues, notices)
+}
+
+// connectAs is connect with a host identifier in place of the usual one, unless it is zero.
+func (rc *reconnector) connectAs(ctx context.Context, hostID [16]byte, queues int, notices uint32) (*tcp.Controller, error) {
 	binding, err := rc.binding()
 	if err != nil {
 		return nil, fmt.Errorf("source address: %w", err)
@@ -177,7 +182,7 @@ func (rc *reconnector) connect(ctx context.Context, queues int, notices uint32) 
 	}
 	controller, err := tcp.Connect(ctx, tcp.Options{
 		Address: rc.key.endpoint.Address, SubNQN: rc.key.subNQN,
-		HostNQN: rc.key.hostNQN, HostID: cmp.Or(s.HostID, hostIDOf(rc.key.hostNQN)),
+		HostNQN: rc.key.hostNQN, HostID: cmp.Or(hostID, s.HostID, hostIDOf(rc.key.hostNQN)),
 		HeaderDigest: s.HeaderDigest, DataDigest: s.DataDigest,
 		KeepAlive: s.KeepAlive, AdminTimeout: s.AdminTimeout, CommandTimeout: s.CommandTimeout,
 		Queues: queues, QueueDepth: s.QueueDepth, Notices: notices, Auth: s.Auth, TLS: s.TLS,

@@ -39,6 +39,10 @@ func (t *task) recover(from *route, result tcp.Result) {
 			t.finish(failure)
 			return
 		}
+	case code == nvme.ReservationConflict && t.channel.volume.keeper != nil && t.backedOff < backOffBudget:
+		from.unconfirmed.Store(1) // The keeper finds out whether the volume is lost.
+		t.channel.volume.keeper.work.raise()
+		delay = t.backOff()
 	case final:
 		t.finish(failure)
 		return
@@ -49,8 +53,7 @@ func (t *task) recover(from *route, result tcp.Result) {
 		t.finish(failure)
 		return
 	default:
-		delay = min(t.backedOff+firstRetryDelay, longestRetryDelay)
-		t.backedOff += delay
+		delay = t.backOff()
 	}
 	counters.retries.Add(1)
 	t.flushedUpTo = 0
@@ -60,6 +63,12 @@ func (t *task) recover(from *route, result tcp.Result) {
 	}
 	t.failure = failure
 	t.retryTimer.Reset(delay)
+}
+
+func (t *task) backOff() time.Duration {
+	delay := min(t.backedOff+firstRetryDelay, longestRetryDelay)
+	t.backedOff += delay
+	return delay
 }
 
 // isRouteError reports whether a status points to the path or the namespace, and not to the command

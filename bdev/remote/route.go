@@ -19,6 +19,11 @@ type route struct {
 	suspectFailures atomic.Int32  // failed commands that call for revalidation; no I/O goes here until it is done
 	cache           dirtyTracker
 
+	// These are for an exclusive volume's keeper.
+	rescap      uint8
+	unconfirmed atomic.Int32 // 1 until the session is known to share the reservation
+	writer      atomic.Pointer[writer]
+
 	draining atomic.Bool    // it takes only the flushes that its own writes need
 	inFlight []commandCount // by poller
 }
@@ -32,7 +37,9 @@ type commandCount struct {
 func (r *route) state() ANAState { return ANAState(r.ana.Load()) }
 
 // suspended reports whether the route must be revalidated, or replaced, before it takes more I/O.
-func (r *route) suspended() bool { return r.suspectFailures.Load()|r.session.suspensions.Load() != 0 }
+func (r *route) suspended() bool {
+	return r.suspectFailures.Load()|r.unconfirmed.Load()|r.session.suspensions.Load() != 0
+}
 
 func (r *route) takesIO() bool { return r.state().usable() && !r.suspended() && !r.draining.Load() }
 

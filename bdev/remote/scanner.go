@@ -279,6 +279,9 @@ func (sc *scanner) apply(i *validation) {
 		if vp.route == nil {
 			vp.route = sc.session.newRoute(i.namespace.nsid, v.blockBytes)
 			vp.route.limits = newCommandLimits(sc.limits, v.blockBytes)
+			if vp.route.rescap = i.namespace.rescap; v.keeper != nil {
+				vp.route.unconfirmed.Store(1)
+			}
 		}
 		vp.setANA(sc.stateOf(i.namespace))
 		v.identity.FenceTime = max(v.identity.FenceTime, sc.session.fenceTime)

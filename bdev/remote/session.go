@@ -22,6 +22,7 @@ const (
 // session is a path's association with a controller, from connect to failure.
 type session struct {
 	path           *path
+	hostID         [16]byte // zero unless its volumes are exclusive
 	controller     *tcp.Controller
 	namespaceCache *namespaceCache
 	work           signal
@@ -48,13 +49,14 @@ type session struct {
 
 func openSession(ctx context.Context, p *path) (*session, error) {
 	f := p.fabric
-	c, err := p.connectForIO(ctx, max(len(f.pollGroups), queuesWanted), nvme.NoticeNamespaceChanged|nvme.NoticeANAChanged|healthNotices)
+	hostID := p.newHostID()
+	c, err := p.connectForIO(ctx, hostID, max(len(f.pollGroups), queuesWanted), nvme.NoticeNamespaceChanged|nvme.NoticeANAChanged|healthNotices)
 	if err != nil {
 		return nil, err
 	}
 	info := c.Info()
 	s := &session{
-		path: p, controller: c, work: p.work,
+		path: p, hostID: hostID, controller: c, work: p.work,
 		namespaceCache: newNamespaceCache(c, func(id [16]byte) { f.recordHint(id, p.key.subNQN) }),
 		fenceTime:      p.settings.fenceTime(info), maxBytes: info.MaxTransferBytes,
 		writeCache:  info.Identify.VWC&vwcPresent != 0,
@@ -66,8 +68,8 @@ func openSession(ctx context.Context, p *path) (*session, error) {
 	return s, nil
 }
 
-func (p *path) connectForIO(ctx context.Context, queues int, notices uint32) (*tcp.Controller, error) {
-	c, err := p.connect(ctx, queues, notices)
+func (p *path) connectForIO(ctx context.Context, hostID [16]byte, queues int, notices uint32) (*tcp.Controller, error) {
+	c, err := p.connectAs(ctx, hostID, queues, notices)
 	if err == nil && c.Info().Queues == 0 {
 		c.Close()
 		return nil, fmt.Errorf("%w: a discovery controller answered", ErrNotFound)

@@ -40,6 +40,8 @@ type Settings struct {
 	QueueDepth     int
 	Auth           *auth.CHAP
 	TLS            *auth.TLS
+
+	hostPrefix hostPrefix // if set, each session has a host identifier of its own
 }
 
 // authenticatesTarget reports whether a connection fails unless the target shows that it has a key.

@@ -47,6 +47,8 @@ type Spec struct {
 	FlushInterval time.Duration
 	// FailFlushAfterLoss makes the next flush fail if a controller with unflushed writes is lost.
 	FailFlushAfterLoss bool
+	// Exclusive, if set, reserves the volume at its target.
+	Exclusive *Exclusive `json:"-"`
 	// Intents, if set, carries write fences from one process to the next.
 	Intents Intents `json:"-"`
 
@@ -192,6 +194,8 @@ type Identity struct {
 	Serial   string     `json:"serial,omitempty"`   // of the subsystem
 	Admitted []Endpoint `json:"admitted,omitempty"` // the paths found to be in it, oldest first
 	Excluded []Endpoint `json:"excluded,omitempty"` // those found not to be, in spite of their serial number
+
+	Claim Claim `json:"claim,omitzero"` // of an exclusive volume
 
 	// The rest is as last seen.
 	NSID        uint32        `json:"nsid"`

@@ -21,6 +21,7 @@ const (
 	Online     State = "online"
 	Degraded   State = "degraded" // some path works, and some has failed
 	Offline    State = "offline"  // no path takes I/O
+	Lost       State = "lost"     // another host has taken an exclusive volume, whose I/O fails for good
 )
 
 // Counters count from Attach or Restore.
@@ -121,6 +122,9 @@ func (v *Volume) Status() Status {
 	}
 	if twin := v.fabric.openAs(&v.identity, v.spec.ID); twin != nil && !twin.closed && status.State == Online {
 		status.State, status.Err = Degraded, fmt.Errorf("its namespace is also attached as volume %s; detach one of them", twin)
+	}
+	if v.keeper != nil {
+		v.keeper.amend(&status)
 	}
 	status.Paths = append(status.Paths, v.drainingPaths()...)
 	return status

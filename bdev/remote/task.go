@@ -75,6 +75,9 @@ func (t *task) remaining() span {
 func (t *task) advance() {
 	t.checkPending()
 	c, r := t.channel, t.request
+	if k := c.volume.keeper; k != nil && k.holdsBack(t, r.Op == bdev.OpRead) {
+		return
+	}
 	if r.Op == bdev.OpFlush {
 		t.advanceFlush()
 		return
@@ -225,7 +228,7 @@ func (t *task) updateFence(from *route, result tcp.Result) {
 		left = from.session.fenceTime // The queue has failed the session, so the target hears no more keep-alives.
 	}
 	if t.fence.chunk != nil {
-		t.channel.pollGroup.endFence(&v.fences, t.fence, left)
+		t.channel.pollGroup.endFence(&v.fences, t.fence, from.writer.Load(), left)
 		t.fence = fence{}
 	}
 }

@@ -22,6 +22,8 @@ type Volume struct {
 	predecessorFence time.Duration
 	replaysWaitUntil time.Time // predecessorGone, unless the volume's intents know better
 
+	keeper *keeper // nil unless the volume is exclusive
+
 	routes     atomic.Pointer[[]*route] // oldest first
 	info       atomic.Pointer[bdev.Info]
 	policy     atomic.Uint32 // spec.Policy, for the pollers
@@ -71,9 +73,14 @@ func (v *Volume) Open(p *poller.Poller) bdev.Channel {
 	return v.fabric.pollGroups[at].open(v)
 }
 
-// Close implements bdev.Device: it waits for the volume's write fences. Until it has succeeded the id stays in
-// use.
+// Close implements bdev.Device: it waits for the volume's write fences, and releases its reservation. Until it has
+// succeeded the id stays in use.
 func (v *Volume) Close(ctx context.Context) error {
+	if v.keeper != nil {
+		if err := v.keeper.release(ctx); err != nil {
+			return err
+		}
+	}
 	f := v.fabric
 	f.mu.Lock()
 	v.detach()
@@ -93,7 +100,9 @@ func (v *Volume) detach() {
 	if v.closed {
 		return
 	}
-	v.closed = true
+	if v.closed = true; v.keeper != nil {
+		v.keeper.stop()
+	}
 	v.routes.Store(new([]*route))
 	for _, vp := range slices.Concat(v.volumePaths, v.retired) {
 		vp.path.removeVolume(vp)
@@ -210,6 +219,14 @@ func (v *Volume) publish() {
 	v.info.Store(&info)
 	v.policy.Store(uint32(v.spec.Policy))
 	v.routes.Store(&routes)
+	if v.keeper != nil {
+		v.keeper.work.raise()
+	}
+	v.announce()
+}
+
+// announce wakes whoever waits for a change in the volume.
+func (v *Volume) announce() {
 	v.fabric.wakePollers()
 	v.updated.broadcast()
 	if v.unreported = v.spec.Changed != nil; v.unreported && !v.reporting {
