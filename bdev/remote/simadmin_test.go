@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/npid-project/npid/internal/reservation"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -45,11 +46,12 @@ type simSubsystem struct {
 }
 
 type simNamespace struct {
-	nguid, uuid [16]byte
-	format      nvme.LBAFormat
-	data        []byte
-	commandSet  uint8
-	flushed     []byte // see withVolatileCache
+	nguid, uuid  [16]byte
+	format       nvme.LBAFormat
+	data         []byte
+	commandSet   uint8
+	flushed      []byte           // see withVolatileCache
+	reservations *simReservations // nil if it has none
 }
 
 type simController struct {
@@ -156,7 +158,7 @@ func (c *simConn) connect(command *nvme.Command, wire []byte) (nvme.Status, uint
 	}
 	controller.identity = nvme.IdentifyController{
 		OAES: nvme.NoticeNamespaceChanged | nvme.NoticeANAChanged | nvme.NoticeDiscoveryChanged,
-		ONCS: nvme.ONCSWriteZeroes | nvme.ONCSDatasetManagement, VWC: vwcPresent,
+		ONCS: nvme.ONCSWriteZeroes | nvme.ONCSDatasetManagement | nvme.ONCSReservations, VWC: vwcPresent,
 		IOCCSZ: (nvme.CommandBytes + 4096) / 16, NN: 0xfffffffe, NANAGRPID: 0xfffffffe, ANATT: 4,
 	}
 	copy(controller.identity.SUBNQN[:], name)
@@ -232,7 +234,9 @@ func (c *simController) identify(cns uint8, nsid uint32) (data []byte) {
 		return nil
 	case cns == nvme.CNSNamespace:
 		id := nvme.IdentifyNamespace{NSZE: uint64(len(ns.data) >> ns.format.LBADS), NGUID: ns.nguid, ANAGRPID: 1, NMIC: nmicShared}
-		id.LBAF[0] = ns.format
+		if id.LBAF[0] = ns.format; ns.reservations != nil {
+			id.RESCAP = reservation.Capabilities
+		}
 		if c.port.describe != nil {
 			c.port.describe(&id)
 		}

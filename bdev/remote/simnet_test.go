@@ -21,6 +21,7 @@ type simConn struct {
 	net.Conn // Only the methods below are used.
 	world    *world
 	port     *simPort
+	card     *simCard // nil for the world's own fabric
 	arrived  signal
 
 	mu       sync.Mutex

@@ -95,6 +95,9 @@ func (c *simConn) schedule(command *simCommand) {
 	if c.port.intercept != nil {
 		c.port.intercept(command)
 	}
+	if ns := c.controller.subsystem.namespaces[command.NSID]; ns != nil {
+		ns.reservations.admit(command)
+	}
 	c.world.after(command.delay, func() {
 		if c.controller.alive() || command.outlivesController {
 			command.run()
@@ -114,6 +117,8 @@ func (command *simCommand) run() {
 		command.status = nvme.ANAInaccessible
 	case command.corrupt && len(command.data) > 0:
 		command.status = nvme.TransientTransportError
+	case command.Opcode >= nvme.OpReservationRegister:
+		read = ns.reservations.execute(command)
 	default:
 		read = command.access(ns)
 	}
@@ -150,6 +155,9 @@ func (command *simCommand) access(ns *simNamespace) (read []byte) {
 	clear(target)
 	copy(target, command.data)
 	command.conn.world.landed++
+	if check := command.conn.world.afterWrite; check != nil {
+		check()
+	}
 	if command.CDW12&nvme.ForceUnitAccess == 0 || ns.flushed != nil {
 		controller.unflushed++
 	}

@@ -42,10 +42,12 @@ type world struct {
 	settings Settings
 	activity signal
 
-	subsystem *simSubsystem
-	disk      *simNamespace // NSID 1 of subsystem
-	agenda    []appointment
-	landed    int // writes
+	subsystem  *simSubsystem
+	disk       *simNamespace // NSID 1 of subsystem
+	agenda     []appointment
+	landed     int // writes
+	afterWrite func()
+	cards      []*simCard
 
 	mu    sync.Mutex // guards these against dial
 	ports map[string]*simPort
@@ -78,7 +80,12 @@ func simulateWith(t *testing.T, newDriver driverMaker, test func(*testing.T, *wo
 			w.pollers = append(w.pollers, p)
 		}
 		w.startFabric()
-		defer func() { w.call(w.fabric.Close) }()
+		defer func() {
+			for _, c := range w.cards {
+				w.call(c.fabric.Close)
+			}
+			w.call(w.fabric.Close)
+		}()
 		test(t, w)
 	})
 }
@@ -169,6 +176,14 @@ func (w *world) onPoller(do func() bool) bool {
 	synctest.Wait()
 	w.fabric.mu.Lock()
 	defer w.fabric.mu.Unlock()
+	for _, c := range w.cards {
+		c.fabric.mu.Lock()
+	}
+	defer func() {
+		for _, c := range w.cards {
+			c.fabric.mu.Unlock()
+		}
+	}()
 	return do()
 }
 
@@ -183,7 +198,7 @@ func (w *world) step() (busy bool) {
 			c.cut()
 			busy = true
 		}
-		for !c.port.silent && (c.controller == nil || c.controller.alive()) && c.receive() {
+		for !c.port.silent && (c.card == nil || !c.card.frozen) && (c.controller == nil || c.controller.alive()) && c.receive() {
 			busy = true
 			synctest.Wait()
 		}
