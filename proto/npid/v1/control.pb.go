@@ -1788,6 +1788,94 @@ func (x *UpdateVolumeResponse) GetVolume() *Volume {
 	return nil
 }
 
+type ReleaseVolumeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	VolumeId      string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReleaseVolumeRequest) Reset() {
+	*x = ReleaseVolumeRequest{}
+	mi := &file_npid_v1_control_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReleaseVolumeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReleaseVolumeRequest) ProtoMessage() {}
+
+func (x *ReleaseVolumeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReleaseVolumeRequest.ProtoReflect.Descriptor instead.
+func (*ReleaseVolumeRequest) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{32}
+}
+
+func (x *ReleaseVolumeRequest) GetVolumeId() string {
+	if x != nil {
+		return x.VolumeId
+	}
+	return ""
+}
+
+type ReleaseVolumeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Volume        *Volume                `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReleaseVolumeResponse) Reset() {
+	*x = ReleaseVolumeResponse{}
+	mi := &file_npid_v1_control_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReleaseVolumeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReleaseVolumeResponse) ProtoMessage() {}
+
+func (x *ReleaseVolumeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_control_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReleaseVolumeResponse.ProtoReflect.Descriptor instead.
+func (*ReleaseVolumeResponse) Descriptor() ([]byte, []int) {
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{33}
+}
+
+func (x *ReleaseVolumeResponse) GetVolume() *Volume {
+	if x != nil {
+		return x.Volume
+	}
+	return nil
+}
+
 type RescanVolumeRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	VolumeId      string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
@@ -1797,7 +1885,7 @@ type RescanVolumeRequest struct {
 
 func (x *RescanVolumeRequest) Reset() {
 	*x = RescanVolumeRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[32]
+	mi := &file_npid_v1_control_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1809,7 +1897,7 @@ func (x *RescanVolumeRequest) String() string {
 func (*RescanVolumeRequest) ProtoMessage() {}
 
 func (x *RescanVolumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[32]
+	mi := &file_npid_v1_control_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1822,7 +1910,7 @@ func (x *RescanVolumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RescanVolumeRequest.ProtoReflect.Descriptor instead.
 func (*RescanVolumeRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{32}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *RescanVolumeRequest) GetVolumeId() string {
@@ -1841,7 +1929,7 @@ type RescanVolumeResponse struct {
 
 func (x *RescanVolumeResponse) Reset() {
 	*x = RescanVolumeResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[33]
+	mi := &file_npid_v1_control_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1853,7 +1941,7 @@ func (x *RescanVolumeResponse) String() string {
 func (*RescanVolumeResponse) ProtoMessage() {}
 
 func (x *RescanVolumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[33]
+	mi := &file_npid_v1_control_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1866,7 +1954,7 @@ func (x *RescanVolumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RescanVolumeResponse.ProtoReflect.Descriptor instead.
 func (*RescanVolumeResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{33}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *RescanVolumeResponse) GetVolume() *Volume {
@@ -1885,7 +1973,7 @@ type GetVolumeRequest struct {
 
 func (x *GetVolumeRequest) Reset() {
 	*x = GetVolumeRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[34]
+	mi := &file_npid_v1_control_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1897,7 +1985,7 @@ func (x *GetVolumeRequest) String() string {
 func (*GetVolumeRequest) ProtoMessage() {}
 
 func (x *GetVolumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[34]
+	mi := &file_npid_v1_control_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1910,7 +1998,7 @@ func (x *GetVolumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetVolumeRequest.ProtoReflect.Descriptor instead.
 func (*GetVolumeRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{34}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *GetVolumeRequest) GetVolumeId() string {
@@ -1929,7 +2017,7 @@ type GetVolumeResponse struct {
 
 func (x *GetVolumeResponse) Reset() {
 	*x = GetVolumeResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[35]
+	mi := &file_npid_v1_control_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1941,7 +2029,7 @@ func (x *GetVolumeResponse) String() string {
 func (*GetVolumeResponse) ProtoMessage() {}
 
 func (x *GetVolumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[35]
+	mi := &file_npid_v1_control_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1954,7 +2042,7 @@ func (x *GetVolumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetVolumeResponse.ProtoReflect.Descriptor instead.
 func (*GetVolumeResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{35}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *GetVolumeResponse) GetVolume() *Volume {
@@ -1974,7 +2062,7 @@ type ListVolumesRequest struct {
 
 func (x *ListVolumesRequest) Reset() {
 	*x = ListVolumesRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[36]
+	mi := &file_npid_v1_control_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1986,7 +2074,7 @@ func (x *ListVolumesRequest) String() string {
 func (*ListVolumesRequest) ProtoMessage() {}
 
 func (x *ListVolumesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[36]
+	mi := &file_npid_v1_control_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1999,7 +2087,7 @@ func (x *ListVolumesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListVolumesRequest.ProtoReflect.Descriptor instead.
 func (*ListVolumesRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{36}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ListVolumesRequest) GetDevice() string {
@@ -2018,7 +2106,7 @@ type ListVolumesResponse struct {
 
 func (x *ListVolumesResponse) Reset() {
 	*x = ListVolumesResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[37]
+	mi := &file_npid_v1_control_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2030,7 +2118,7 @@ func (x *ListVolumesResponse) String() string {
 func (*ListVolumesResponse) ProtoMessage() {}
 
 func (x *ListVolumesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[37]
+	mi := &file_npid_v1_control_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2043,7 +2131,7 @@ func (x *ListVolumesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListVolumesResponse.ProtoReflect.Descriptor instead.
 func (*ListVolumesResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{37}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ListVolumesResponse) GetVolumes() []*Volume {
@@ -2066,7 +2154,7 @@ type SetLimitsRequest struct {
 
 func (x *SetLimitsRequest) Reset() {
 	*x = SetLimitsRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[38]
+	mi := &file_npid_v1_control_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2078,7 +2166,7 @@ func (x *SetLimitsRequest) String() string {
 func (*SetLimitsRequest) ProtoMessage() {}
 
 func (x *SetLimitsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[38]
+	mi := &file_npid_v1_control_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2091,7 +2179,7 @@ func (x *SetLimitsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetLimitsRequest.ProtoReflect.Descriptor instead.
 func (*SetLimitsRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{38}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *SetLimitsRequest) GetDevice() string {
@@ -2127,7 +2215,7 @@ type SetLimitsResponse struct {
 
 func (x *SetLimitsResponse) Reset() {
 	*x = SetLimitsResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[39]
+	mi := &file_npid_v1_control_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2139,7 +2227,7 @@ func (x *SetLimitsResponse) String() string {
 func (*SetLimitsResponse) ProtoMessage() {}
 
 func (x *SetLimitsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[39]
+	mi := &file_npid_v1_control_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2152,7 +2240,7 @@ func (x *SetLimitsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetLimitsResponse.ProtoReflect.Descriptor instead.
 func (*SetLimitsResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{39}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *SetLimitsResponse) GetLimits() *Limits {
@@ -2181,7 +2269,7 @@ type GetStatsRequest struct {
 
 func (x *GetStatsRequest) Reset() {
 	*x = GetStatsRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[40]
+	mi := &file_npid_v1_control_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2193,7 +2281,7 @@ func (x *GetStatsRequest) String() string {
 func (*GetStatsRequest) ProtoMessage() {}
 
 func (x *GetStatsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[40]
+	mi := &file_npid_v1_control_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2206,7 +2294,7 @@ func (x *GetStatsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatsRequest.ProtoReflect.Descriptor instead.
 func (*GetStatsRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{40}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *GetStatsRequest) GetDevice() string {
@@ -2237,7 +2325,7 @@ type GetStatsResponse struct {
 
 func (x *GetStatsResponse) Reset() {
 	*x = GetStatsResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[41]
+	mi := &file_npid_v1_control_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2249,7 +2337,7 @@ func (x *GetStatsResponse) String() string {
 func (*GetStatsResponse) ProtoMessage() {}
 
 func (x *GetStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[41]
+	mi := &file_npid_v1_control_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2262,7 +2350,7 @@ func (x *GetStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatsResponse.ProtoReflect.Descriptor instead.
 func (*GetStatsResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{41}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *GetStatsResponse) GetUptime() *durationpb.Duration {
@@ -2301,7 +2389,7 @@ type WatchRequest struct {
 
 func (x *WatchRequest) Reset() {
 	*x = WatchRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[42]
+	mi := &file_npid_v1_control_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2313,7 +2401,7 @@ func (x *WatchRequest) String() string {
 func (*WatchRequest) ProtoMessage() {}
 
 func (x *WatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[42]
+	mi := &file_npid_v1_control_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2326,7 +2414,7 @@ func (x *WatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
 func (*WatchRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{42}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{44}
 }
 
 type WatchResponse struct {
@@ -2345,7 +2433,7 @@ type WatchResponse struct {
 
 func (x *WatchResponse) Reset() {
 	*x = WatchResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[43]
+	mi := &file_npid_v1_control_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2357,7 +2445,7 @@ func (x *WatchResponse) String() string {
 func (*WatchResponse) ProtoMessage() {}
 
 func (x *WatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[43]
+	mi := &file_npid_v1_control_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2370,7 +2458,7 @@ func (x *WatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
 func (*WatchResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{43}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *WatchResponse) GetEvent() isWatchResponse_Event {
@@ -2476,7 +2564,7 @@ type Accel struct {
 
 func (x *Accel) Reset() {
 	*x = Accel{}
-	mi := &file_npid_v1_control_proto_msgTypes[44]
+	mi := &file_npid_v1_control_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2488,7 +2576,7 @@ func (x *Accel) String() string {
 func (*Accel) ProtoMessage() {}
 
 func (x *Accel) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[44]
+	mi := &file_npid_v1_control_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2501,7 +2589,7 @@ func (x *Accel) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Accel.ProtoReflect.Descriptor instead.
 func (*Accel) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{44}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *Accel) GetDriver() string {
@@ -2533,7 +2621,7 @@ type GetAccelRequest struct {
 
 func (x *GetAccelRequest) Reset() {
 	*x = GetAccelRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[45]
+	mi := &file_npid_v1_control_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2545,7 +2633,7 @@ func (x *GetAccelRequest) String() string {
 func (*GetAccelRequest) ProtoMessage() {}
 
 func (x *GetAccelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[45]
+	mi := &file_npid_v1_control_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2558,7 +2646,7 @@ func (x *GetAccelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetAccelRequest.ProtoReflect.Descriptor instead.
 func (*GetAccelRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{45}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{47}
 }
 
 type GetAccelResponse struct {
@@ -2570,7 +2658,7 @@ type GetAccelResponse struct {
 
 func (x *GetAccelResponse) Reset() {
 	*x = GetAccelResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[46]
+	mi := &file_npid_v1_control_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2582,7 +2670,7 @@ func (x *GetAccelResponse) String() string {
 func (*GetAccelResponse) ProtoMessage() {}
 
 func (x *GetAccelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[46]
+	mi := &file_npid_v1_control_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2595,7 +2683,7 @@ func (x *GetAccelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetAccelResponse.ProtoReflect.Descriptor instead.
 func (*GetAccelResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{46}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *GetAccelResponse) GetAccel() *Accel {
@@ -2616,7 +2704,7 @@ type SetAccelRequest struct {
 
 func (x *SetAccelRequest) Reset() {
 	*x = SetAccelRequest{}
-	mi := &file_npid_v1_control_proto_msgTypes[47]
+	mi := &file_npid_v1_control_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2628,7 +2716,7 @@ func (x *SetAccelRequest) String() string {
 func (*SetAccelRequest) ProtoMessage() {}
 
 func (x *SetAccelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[47]
+	mi := &file_npid_v1_control_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2641,7 +2729,7 @@ func (x *SetAccelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetAccelRequest.ProtoReflect.Descriptor instead.
 func (*SetAccelRequest) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{47}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *SetAccelRequest) GetDriver() string {
@@ -2667,7 +2755,7 @@ type SetAccelResponse struct {
 
 func (x *SetAccelResponse) Reset() {
 	*x = SetAccelResponse{}
-	mi := &file_npid_v1_control_proto_msgTypes[48]
+	mi := &file_npid_v1_control_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2679,7 +2767,7 @@ func (x *SetAccelResponse) String() string {
 func (*SetAccelResponse) ProtoMessage() {}
 
 func (x *SetAccelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[48]
+	mi := &file_npid_v1_control_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2692,7 +2780,7 @@ func (x *SetAccelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetAccelResponse.ProtoReflect.Descriptor instead.
 func (*SetAccelResponse) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{48}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *SetAccelResponse) GetAccel() *Accel {
@@ -2711,7 +2799,7 @@ type WatchResponse_Synced struct {
 
 func (x *WatchResponse_Synced) Reset() {
 	*x = WatchResponse_Synced{}
-	mi := &file_npid_v1_control_proto_msgTypes[52]
+	mi := &file_npid_v1_control_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2723,7 +2811,7 @@ func (x *WatchResponse_Synced) String() string {
 func (*WatchResponse_Synced) ProtoMessage() {}
 
 func (x *WatchResponse_Synced) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_control_proto_msgTypes[52]
+	mi := &file_npid_v1_control_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2736,7 +2824,7 @@ func (x *WatchResponse_Synced) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchResponse_Synced.ProtoReflect.Descriptor instead.
 func (*WatchResponse_Synced) Descriptor() ([]byte, []int) {
-	return file_npid_v1_control_proto_rawDescGZIP(), []int{43, 0}
+	return file_npid_v1_control_proto_rawDescGZIP(), []int{45, 0}
 }
 
 var File_npid_v1_control_proto protoreflect.FileDescriptor
@@ -2877,6 +2965,10 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\x0e_legacy_labelsB\v\n" +
 	"\t_identity\"?\n" +
 	"\x14UpdateVolumeResponse\x12'\n" +
+	"\x06volume\x18\x01 \x01(\v2\x0f.npid.v1.VolumeR\x06volume\"3\n" +
+	"\x14ReleaseVolumeRequest\x12\x1b\n" +
+	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\"@\n" +
+	"\x15ReleaseVolumeResponse\x12'\n" +
 	"\x06volume\x18\x01 \x01(\v2\x0f.npid.v1.VolumeR\x06volume\"2\n" +
 	"\x13RescanVolumeRequest\x12\x1b\n" +
 	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\"?\n" +
@@ -2927,7 +3019,7 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\a_driverB\x12\n" +
 	"\x10_threshold_bytes\"8\n" +
 	"\x10SetAccelResponse\x12$\n" +
-	"\x05accel\x18\x01 \x01(\v2\x0e.npid.v1.AccelR\x05accel2\xfd\x0f\n" +
+	"\x05accel\x18\x01 \x01(\v2\x0e.npid.v1.AccelR\x05accel2\xcd\x10\n" +
 	"\x0eControlService\x12B\n" +
 	"\tGetStatus\x12\x19.npid.v1.GetStatusRequest\x1a\x1a.npid.v1.GetStatusResponse\x12K\n" +
 	"\fCreateDevice\x12\x1c.npid.v1.CreateDeviceRequest\x1a\x1d.npid.v1.CreateDeviceResponse\x12K\n" +
@@ -2936,7 +3028,8 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\vListDevices\x12\x1b.npid.v1.ListDevicesRequest\x1a\x1c.npid.v1.ListDevicesResponse\x12K\n" +
 	"\fAttachVolume\x12\x1c.npid.v1.AttachVolumeRequest\x1a\x1d.npid.v1.AttachVolumeResponse\x12K\n" +
 	"\fDetachVolume\x12\x1c.npid.v1.DetachVolumeRequest\x1a\x1d.npid.v1.DetachVolumeResponse\x12K\n" +
-	"\fUnlockVolume\x12\x1c.npid.v1.UnlockVolumeRequest\x1a\x1d.npid.v1.UnlockVolumeResponse\x12K\n" +
+	"\fUnlockVolume\x12\x1c.npid.v1.UnlockVolumeRequest\x1a\x1d.npid.v1.UnlockVolumeResponse\x12N\n" +
+	"\rReleaseVolume\x12\x1d.npid.v1.ReleaseVolumeRequest\x1a\x1e.npid.v1.ReleaseVolumeResponse\x12K\n" +
 	"\fUpdateVolume\x12\x1c.npid.v1.UpdateVolumeRequest\x1a\x1d.npid.v1.UpdateVolumeResponse\x12K\n" +
 	"\fRescanVolume\x12\x1c.npid.v1.RescanVolumeRequest\x1a\x1d.npid.v1.RescanVolumeResponse\x12B\n" +
 	"\tGetVolume\x12\x19.npid.v1.GetVolumeRequest\x1a\x1a.npid.v1.GetVolumeResponse\x12H\n" +
@@ -2972,7 +3065,7 @@ func file_npid_v1_control_proto_rawDescGZIP() []byte {
 	return file_npid_v1_control_proto_rawDescData
 }
 
-var file_npid_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 53)
+var file_npid_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 55)
 var file_npid_v1_control_proto_goTypes = []any{
 	(*GetStatusRequest)(nil),         // 0: npid.v1.GetStatusRequest
 	(*GetStatusResponse)(nil),        // 1: npid.v1.GetStatusResponse
@@ -3006,152 +3099,157 @@ var file_npid_v1_control_proto_goTypes = []any{
 	(*AddressList)(nil),              // 29: npid.v1.AddressList
 	(*TlsChange)(nil),                // 30: npid.v1.TlsChange
 	(*UpdateVolumeResponse)(nil),     // 31: npid.v1.UpdateVolumeResponse
-	(*RescanVolumeRequest)(nil),      // 32: npid.v1.RescanVolumeRequest
-	(*RescanVolumeResponse)(nil),     // 33: npid.v1.RescanVolumeResponse
-	(*GetVolumeRequest)(nil),         // 34: npid.v1.GetVolumeRequest
-	(*GetVolumeResponse)(nil),        // 35: npid.v1.GetVolumeResponse
-	(*ListVolumesRequest)(nil),       // 36: npid.v1.ListVolumesRequest
-	(*ListVolumesResponse)(nil),      // 37: npid.v1.ListVolumesResponse
-	(*SetLimitsRequest)(nil),         // 38: npid.v1.SetLimitsRequest
-	(*SetLimitsResponse)(nil),        // 39: npid.v1.SetLimitsResponse
-	(*GetStatsRequest)(nil),          // 40: npid.v1.GetStatsRequest
-	(*GetStatsResponse)(nil),         // 41: npid.v1.GetStatsResponse
-	(*WatchRequest)(nil),             // 42: npid.v1.WatchRequest
-	(*WatchResponse)(nil),            // 43: npid.v1.WatchResponse
-	(*Accel)(nil),                    // 44: npid.v1.Accel
-	(*GetAccelRequest)(nil),          // 45: npid.v1.GetAccelRequest
-	(*GetAccelResponse)(nil),         // 46: npid.v1.GetAccelResponse
-	(*SetAccelRequest)(nil),          // 47: npid.v1.SetAccelRequest
-	(*SetAccelResponse)(nil),         // 48: npid.v1.SetAccelResponse
-	nil,                              // 49: npid.v1.CreateDeviceRequest.LabelsEntry
-	nil,                              // 50: npid.v1.AttachVolumeRequest.LabelsEntry
-	nil,                              // 51: npid.v1.AttachVolumeRequest.SecretFilesEntry
-	(*WatchResponse_Synced)(nil),     // 52: npid.v1.WatchResponse.Synced
-	(*durationpb.Duration)(nil),      // 53: google.protobuf.Duration
-	(*DeviceSpec)(nil),               // 54: npid.v1.DeviceSpec
-	(*VolumeSpec)(nil),               // 55: npid.v1.VolumeSpec
-	(*Device)(nil),                   // 56: npid.v1.Device
-	(*Volume)(nil),                   // 57: npid.v1.Volume
-	(*Key)(nil),                      // 58: npid.v1.Key
-	(MultipathPolicy)(0),             // 59: npid.v1.MultipathPolicy
-	(*Authentication)(nil),           // 60: npid.v1.Authentication
-	(*Limits)(nil),                   // 61: npid.v1.Limits
-	(*VolumeStats)(nil),              // 62: npid.v1.VolumeStats
-	(*PollerStats)(nil),              // 63: npid.v1.PollerStats
-	(*DiscoverRequest)(nil),          // 64: npid.v1.DiscoverRequest
-	(*CheckDeviceRequest)(nil),       // 65: npid.v1.CheckDeviceRequest
-	(*CheckVolumeRequest)(nil),       // 66: npid.v1.CheckVolumeRequest
-	(*SetLabelsRequest)(nil),         // 67: npid.v1.SetLabelsRequest
-	(*SetSecretFilesRequest)(nil),    // 68: npid.v1.SetSecretFilesRequest
-	(*DiscoverResponse)(nil),         // 69: npid.v1.DiscoverResponse
-	(*CheckDeviceResponse)(nil),      // 70: npid.v1.CheckDeviceResponse
-	(*CheckVolumeResponse)(nil),      // 71: npid.v1.CheckVolumeResponse
-	(*SetLabelsResponse)(nil),        // 72: npid.v1.SetLabelsResponse
-	(*SetSecretFilesResponse)(nil),   // 73: npid.v1.SetSecretFilesResponse
+	(*ReleaseVolumeRequest)(nil),     // 32: npid.v1.ReleaseVolumeRequest
+	(*ReleaseVolumeResponse)(nil),    // 33: npid.v1.ReleaseVolumeResponse
+	(*RescanVolumeRequest)(nil),      // 34: npid.v1.RescanVolumeRequest
+	(*RescanVolumeResponse)(nil),     // 35: npid.v1.RescanVolumeResponse
+	(*GetVolumeRequest)(nil),         // 36: npid.v1.GetVolumeRequest
+	(*GetVolumeResponse)(nil),        // 37: npid.v1.GetVolumeResponse
+	(*ListVolumesRequest)(nil),       // 38: npid.v1.ListVolumesRequest
+	(*ListVolumesResponse)(nil),      // 39: npid.v1.ListVolumesResponse
+	(*SetLimitsRequest)(nil),         // 40: npid.v1.SetLimitsRequest
+	(*SetLimitsResponse)(nil),        // 41: npid.v1.SetLimitsResponse
+	(*GetStatsRequest)(nil),          // 42: npid.v1.GetStatsRequest
+	(*GetStatsResponse)(nil),         // 43: npid.v1.GetStatsResponse
+	(*WatchRequest)(nil),             // 44: npid.v1.WatchRequest
+	(*WatchResponse)(nil),            // 45: npid.v1.WatchResponse
+	(*Accel)(nil),                    // 46: npid.v1.Accel
+	(*GetAccelRequest)(nil),          // 47: npid.v1.GetAccelRequest
+	(*GetAccelResponse)(nil),         // 48: npid.v1.GetAccelResponse
+	(*SetAccelRequest)(nil),          // 49: npid.v1.SetAccelRequest
+	(*SetAccelResponse)(nil),         // 50: npid.v1.SetAccelResponse
+	nil,                              // 51: npid.v1.CreateDeviceRequest.LabelsEntry
+	nil,                              // 52: npid.v1.AttachVolumeRequest.LabelsEntry
+	nil,                              // 53: npid.v1.AttachVolumeRequest.SecretFilesEntry
+	(*WatchResponse_Synced)(nil),     // 54: npid.v1.WatchResponse.Synced
+	(*durationpb.Duration)(nil),      // 55: google.protobuf.Duration
+	(*DeviceSpec)(nil),               // 56: npid.v1.DeviceSpec
+	(*VolumeSpec)(nil),               // 57: npid.v1.VolumeSpec
+	(*Device)(nil),                   // 58: npid.v1.Device
+	(*Volume)(nil),                   // 59: npid.v1.Volume
+	(*Key)(nil),                      // 60: npid.v1.Key
+	(MultipathPolicy)(0),             // 61: npid.v1.MultipathPolicy
+	(*Authentication)(nil),           // 62: npid.v1.Authentication
+	(*Limits)(nil),                   // 63: npid.v1.Limits
+	(*VolumeStats)(nil),              // 64: npid.v1.VolumeStats
+	(*PollerStats)(nil),              // 65: npid.v1.PollerStats
+	(*DiscoverRequest)(nil),          // 66: npid.v1.DiscoverRequest
+	(*CheckDeviceRequest)(nil),       // 67: npid.v1.CheckDeviceRequest
+	(*CheckVolumeRequest)(nil),       // 68: npid.v1.CheckVolumeRequest
+	(*SetLabelsRequest)(nil),         // 69: npid.v1.SetLabelsRequest
+	(*SetSecretFilesRequest)(nil),    // 70: npid.v1.SetSecretFilesRequest
+	(*DiscoverResponse)(nil),         // 71: npid.v1.DiscoverResponse
+	(*CheckDeviceResponse)(nil),      // 72: npid.v1.CheckDeviceResponse
+	(*CheckVolumeResponse)(nil),      // 73: npid.v1.CheckVolumeResponse
+	(*SetLabelsResponse)(nil),        // 74: npid.v1.SetLabelsResponse
+	(*SetSecretFilesResponse)(nil),   // 75: npid.v1.SetSecretFilesResponse
 }
 var file_npid_v1_control_proto_depIdxs = []int32{
-	53, // 0: npid.v1.GetStatusResponse.uptime:type_name -> google.protobuf.Duration
-	44, // 1: npid.v1.GetStatusResponse.accel:type_name -> npid.v1.Accel
-	54, // 2: npid.v1.CreateDeviceRequest.spec:type_name -> npid.v1.DeviceSpec
-	55, // 3: npid.v1.CreateDeviceRequest.volume:type_name -> npid.v1.VolumeSpec
-	49, // 4: npid.v1.CreateDeviceRequest.labels:type_name -> npid.v1.CreateDeviceRequest.LabelsEntry
-	56, // 5: npid.v1.CreateDeviceResponse.device:type_name -> npid.v1.Device
-	56, // 6: npid.v1.GetDeviceResponse.device:type_name -> npid.v1.Device
-	56, // 7: npid.v1.ListDevicesResponse.devices:type_name -> npid.v1.Device
-	55, // 8: npid.v1.AttachVolumeRequest.volume:type_name -> npid.v1.VolumeSpec
-	50, // 9: npid.v1.AttachVolumeRequest.labels:type_name -> npid.v1.AttachVolumeRequest.LabelsEntry
-	51, // 10: npid.v1.AttachVolumeRequest.secret_files:type_name -> npid.v1.AttachVolumeRequest.SecretFilesEntry
-	57, // 11: npid.v1.AttachVolumeResponse.volume:type_name -> npid.v1.Volume
-	58, // 12: npid.v1.UnlockVolumeRequest.key:type_name -> npid.v1.Key
-	57, // 13: npid.v1.UnlockVolumeResponse.volume:type_name -> npid.v1.Volume
+	55, // 0: npid.v1.GetStatusResponse.uptime:type_name -> google.protobuf.Duration
+	46, // 1: npid.v1.GetStatusResponse.accel:type_name -> npid.v1.Accel
+	56, // 2: npid.v1.CreateDeviceRequest.spec:type_name -> npid.v1.DeviceSpec
+	57, // 3: npid.v1.CreateDeviceRequest.volume:type_name -> npid.v1.VolumeSpec
+	51, // 4: npid.v1.CreateDeviceRequest.labels:type_name -> npid.v1.CreateDeviceRequest.LabelsEntry
+	58, // 5: npid.v1.CreateDeviceResponse.device:type_name -> npid.v1.Device
+	58, // 6: npid.v1.GetDeviceResponse.device:type_name -> npid.v1.Device
+	58, // 7: npid.v1.ListDevicesResponse.devices:type_name -> npid.v1.Device
+	57, // 8: npid.v1.AttachVolumeRequest.volume:type_name -> npid.v1.VolumeSpec
+	52, // 9: npid.v1.AttachVolumeRequest.labels:type_name -> npid.v1.AttachVolumeRequest.LabelsEntry
+	53, // 10: npid.v1.AttachVolumeRequest.secret_files:type_name -> npid.v1.AttachVolumeRequest.SecretFilesEntry
+	59, // 11: npid.v1.AttachVolumeResponse.volume:type_name -> npid.v1.Volume
+	60, // 12: npid.v1.UnlockVolumeRequest.key:type_name -> npid.v1.Key
+	59, // 13: npid.v1.UnlockVolumeResponse.volume:type_name -> npid.v1.Volume
 	29, // 14: npid.v1.UpdateVolumeRequest.paths:type_name -> npid.v1.AddressList
 	29, // 15: npid.v1.UpdateVolumeRequest.discovery:type_name -> npid.v1.AddressList
-	59, // 16: npid.v1.UpdateVolumeRequest.multipath:type_name -> npid.v1.MultipathPolicy
-	60, // 17: npid.v1.UpdateVolumeRequest.authentication:type_name -> npid.v1.Authentication
+	61, // 16: npid.v1.UpdateVolumeRequest.multipath:type_name -> npid.v1.MultipathPolicy
+	62, // 17: npid.v1.UpdateVolumeRequest.authentication:type_name -> npid.v1.Authentication
 	30, // 18: npid.v1.UpdateVolumeRequest.tls:type_name -> npid.v1.TlsChange
-	57, // 19: npid.v1.AddPassphraseResponse.volume:type_name -> npid.v1.Volume
-	57, // 20: npid.v1.RemovePassphraseResponse.volume:type_name -> npid.v1.Volume
-	57, // 21: npid.v1.RekeyVolumeResponse.volume:type_name -> npid.v1.Volume
-	55, // 22: npid.v1.MoveVolumeRequest.destination:type_name -> npid.v1.VolumeSpec
-	57, // 23: npid.v1.MoveVolumeResponse.volume:type_name -> npid.v1.Volume
-	57, // 24: npid.v1.UpdateJobResponse.volume:type_name -> npid.v1.Volume
-	57, // 25: npid.v1.CancelMoveResponse.volume:type_name -> npid.v1.Volume
-	57, // 26: npid.v1.UpdateVolumeResponse.volume:type_name -> npid.v1.Volume
-	57, // 27: npid.v1.RescanVolumeResponse.volume:type_name -> npid.v1.Volume
-	57, // 28: npid.v1.GetVolumeResponse.volume:type_name -> npid.v1.Volume
-	57, // 29: npid.v1.ListVolumesResponse.volumes:type_name -> npid.v1.Volume
-	61, // 30: npid.v1.SetLimitsRequest.limits:type_name -> npid.v1.Limits
-	61, // 31: npid.v1.SetLimitsResponse.limits:type_name -> npid.v1.Limits
-	53, // 32: npid.v1.GetStatsResponse.uptime:type_name -> google.protobuf.Duration
-	62, // 33: npid.v1.GetStatsResponse.volumes:type_name -> npid.v1.VolumeStats
-	63, // 34: npid.v1.GetStatsResponse.pollers:type_name -> npid.v1.PollerStats
-	53, // 35: npid.v1.GetStatsResponse.latency_bounds:type_name -> google.protobuf.Duration
-	56, // 36: npid.v1.WatchResponse.device:type_name -> npid.v1.Device
-	57, // 37: npid.v1.WatchResponse.volume:type_name -> npid.v1.Volume
-	52, // 38: npid.v1.WatchResponse.synced:type_name -> npid.v1.WatchResponse.Synced
-	44, // 39: npid.v1.GetAccelResponse.accel:type_name -> npid.v1.Accel
-	44, // 40: npid.v1.SetAccelResponse.accel:type_name -> npid.v1.Accel
-	0,  // 41: npid.v1.ControlService.GetStatus:input_type -> npid.v1.GetStatusRequest
-	2,  // 42: npid.v1.ControlService.CreateDevice:input_type -> npid.v1.CreateDeviceRequest
-	4,  // 43: npid.v1.ControlService.DeleteDevice:input_type -> npid.v1.DeleteDeviceRequest
-	6,  // 44: npid.v1.ControlService.GetDevice:input_type -> npid.v1.GetDeviceRequest
-	8,  // 45: npid.v1.ControlService.ListDevices:input_type -> npid.v1.ListDevicesRequest
-	10, // 46: npid.v1.ControlService.AttachVolume:input_type -> npid.v1.AttachVolumeRequest
-	12, // 47: npid.v1.ControlService.DetachVolume:input_type -> npid.v1.DetachVolumeRequest
-	14, // 48: npid.v1.ControlService.UnlockVolume:input_type -> npid.v1.UnlockVolumeRequest
-	16, // 49: npid.v1.ControlService.UpdateVolume:input_type -> npid.v1.UpdateVolumeRequest
-	32, // 50: npid.v1.ControlService.RescanVolume:input_type -> npid.v1.RescanVolumeRequest
-	34, // 51: npid.v1.ControlService.GetVolume:input_type -> npid.v1.GetVolumeRequest
-	36, // 52: npid.v1.ControlService.ListVolumes:input_type -> npid.v1.ListVolumesRequest
-	64, // 53: npid.v1.ControlService.Discover:input_type -> npid.v1.DiscoverRequest
-	65, // 54: npid.v1.ControlService.CheckDevice:input_type -> npid.v1.CheckDeviceRequest
-	66, // 55: npid.v1.ControlService.CheckVolume:input_type -> npid.v1.CheckVolumeRequest
-	67, // 56: npid.v1.ControlService.SetLabels:input_type -> npid.v1.SetLabelsRequest
-	68, // 57: npid.v1.ControlService.SetSecretFiles:input_type -> npid.v1.SetSecretFilesRequest
-	17, // 58: npid.v1.ControlService.AddPassphrase:input_type -> npid.v1.AddPassphraseRequest
-	19, // 59: npid.v1.ControlService.RemovePassphrase:input_type -> npid.v1.RemovePassphraseRequest
-	21, // 60: npid.v1.ControlService.RekeyVolume:input_type -> npid.v1.RekeyVolumeRequest
-	23, // 61: npid.v1.ControlService.MoveVolume:input_type -> npid.v1.MoveVolumeRequest
-	25, // 62: npid.v1.ControlService.UpdateJob:input_type -> npid.v1.UpdateJobRequest
-	27, // 63: npid.v1.ControlService.CancelMove:input_type -> npid.v1.CancelMoveRequest
-	38, // 64: npid.v1.ControlService.SetLimits:input_type -> npid.v1.SetLimitsRequest
-	40, // 65: npid.v1.ControlService.GetStats:input_type -> npid.v1.GetStatsRequest
-	42, // 66: npid.v1.ControlService.Watch:input_type -> npid.v1.WatchRequest
-	45, // 67: npid.v1.ControlService.GetAccel:input_type -> npid.v1.GetAccelRequest
-	47, // 68: npid.v1.ControlService.SetAccel:input_type -> npid.v1.SetAccelRequest
-	1,  // 69: npid.v1.ControlService.GetStatus:output_type -> npid.v1.GetStatusResponse
-	3,  // 70: npid.v1.ControlService.CreateDevice:output_type -> npid.v1.CreateDeviceResponse
-	5,  // 71: npid.v1.ControlService.DeleteDevice:output_type -> npid.v1.DeleteDeviceResponse
-	7,  // 72: npid.v1.ControlService.GetDevice:output_type -> npid.v1.GetDeviceResponse
-	9,  // 73: npid.v1.ControlService.ListDevices:output_type -> npid.v1.ListDevicesResponse
-	11, // 74: npid.v1.ControlService.AttachVolume:output_type -> npid.v1.AttachVolumeResponse
-	13, // 75: npid.v1.ControlService.DetachVolume:output_type -> npid.v1.DetachVolumeResponse
-	15, // 76: npid.v1.ControlService.UnlockVolume:output_type -> npid.v1.UnlockVolumeResponse
-	31, // 77: npid.v1.ControlService.UpdateVolume:output_type -> npid.v1.UpdateVolumeResponse
-	33, // 78: npid.v1.ControlService.RescanVolume:output_type -> npid.v1.RescanVolumeResponse
-	35, // 79: npid.v1.ControlService.GetVolume:output_type -> npid.v1.GetVolumeResponse
-	37, // 80: npid.v1.ControlService.ListVolumes:output_type -> npid.v1.ListVolumesResponse
-	69, // 81: npid.v1.ControlService.Discover:output_type -> npid.v1.DiscoverResponse
-	70, // 82: npid.v1.ControlService.CheckDevice:output_type -> npid.v1.CheckDeviceResponse
-	71, // 83: npid.v1.ControlService.CheckVolume:output_type -> npid.v1.CheckVolumeResponse
-	72, // 84: npid.v1.ControlService.SetLabels:output_type -> npid.v1.SetLabelsResponse
-	73, // 85: npid.v1.ControlService.SetSecretFiles:output_type -> npid.v1.SetSecretFilesResponse
-	18, // 86: npid.v1.ControlService.AddPassphrase:output_type -> npid.v1.AddPassphraseResponse
-	20, // 87: npid.v1.ControlService.RemovePassphrase:output_type -> npid.v1.RemovePassphraseResponse
-	22, // 88: npid.v1.ControlService.RekeyVolume:output_type -> npid.v1.RekeyVolumeResponse
-	24, // 89: npid.v1.ControlService.MoveVolume:output_type -> npid.v1.MoveVolumeResponse
-	26, // 90: npid.v1.ControlService.UpdateJob:output_type -> npid.v1.UpdateJobResponse
-	28, // 91: npid.v1.ControlService.CancelMove:output_type -> npid.v1.CancelMoveResponse
-	39, // 92: npid.v1.ControlService.SetLimits:output_type -> npid.v1.SetLimitsResponse
-	41, // 93: npid.v1.ControlService.GetStats:output_type -> npid.v1.GetStatsResponse
-	43, // 94: npid.v1.ControlService.Watch:output_type -> npid.v1.WatchResponse
-	46, // 95: npid.v1.ControlService.GetAccel:output_type -> npid.v1.GetAccelResponse
-	48, // 96: npid.v1.ControlService.SetAccel:output_type -> npid.v1.SetAccelResponse
-	69, // [69:97] is the sub-list for method output_type
-	41, // [41:69] is the sub-list for method input_type
-	41, // [41:41] is the sub-list for extension type_name
-	41, // [41:41] is the sub-list for extension extendee
-	0,  // [0:41] is the sub-list for field type_name
+	59, // 19: npid.v1.AddPassphraseResponse.volume:type_name -> npid.v1.Volume
+	59, // 20: npid.v1.RemovePassphraseResponse.volume:type_name -> npid.v1.Volume
+	59, // 21: npid.v1.RekeyVolumeResponse.volume:type_name -> npid.v1.Volume
+	57, // 22: npid.v1.MoveVolumeRequest.destination:type_name -> npid.v1.VolumeSpec
+	59, // 23: npid.v1.MoveVolumeResponse.volume:type_name -> npid.v1.Volume
+	59, // 24: npid.v1.UpdateJobResponse.volume:type_name -> npid.v1.Volume
+	59, // 25: npid.v1.CancelMoveResponse.volume:type_name -> npid.v1.Volume
+	59, // 26: npid.v1.UpdateVolumeResponse.volume:type_name -> npid.v1.Volume
+	59, // 27: npid.v1.ReleaseVolumeResponse.volume:type_name -> npid.v1.Volume
+	59, // 28: npid.v1.RescanVolumeResponse.volume:type_name -> npid.v1.Volume
+	59, // 29: npid.v1.GetVolumeResponse.volume:type_name -> npid.v1.Volume
+	59, // 30: npid.v1.ListVolumesResponse.volumes:type_name -> npid.v1.Volume
+	63, // 31: npid.v1.SetLimitsRequest.limits:type_name -> npid.v1.Limits
+	63, // 32: npid.v1.SetLimitsResponse.limits:type_name -> npid.v1.Limits
+	55, // 33: npid.v1.GetStatsResponse.uptime:type_name -> google.protobuf.Duration
+	64, // 34: npid.v1.GetStatsResponse.volumes:type_name -> npid.v1.VolumeStats
+	65, // 35: npid.v1.GetStatsResponse.pollers:type_name -> npid.v1.PollerStats
+	55, // 36: npid.v1.GetStatsResponse.latency_bounds:type_name -> google.protobuf.Duration
+	58, // 37: npid.v1.WatchResponse.device:type_name -> npid.v1.Device
+	59, // 38: npid.v1.WatchResponse.volume:type_name -> npid.v1.Volume
+	54, // 39: npid.v1.WatchResponse.synced:type_name -> npid.v1.WatchResponse.Synced
+	46, // 40: npid.v1.GetAccelResponse.accel:type_name -> npid.v1.Accel
+	46, // 41: npid.v1.SetAccelResponse.accel:type_name -> npid.v1.Accel
+	0,  // 42: npid.v1.ControlService.GetStatus:input_type -> npid.v1.GetStatusRequest
+	2,  // 43: npid.v1.ControlService.CreateDevice:input_type -> npid.v1.CreateDeviceRequest
+	4,  // 44: npid.v1.ControlService.DeleteDevice:input_type -> npid.v1.DeleteDeviceRequest
+	6,  // 45: npid.v1.ControlService.GetDevice:input_type -> npid.v1.GetDeviceRequest
+	8,  // 46: npid.v1.ControlService.ListDevices:input_type -> npid.v1.ListDevicesRequest
+	10, // 47: npid.v1.ControlService.AttachVolume:input_type -> npid.v1.AttachVolumeRequest
+	12, // 48: npid.v1.ControlService.DetachVolume:input_type -> npid.v1.DetachVolumeRequest
+	14, // 49: npid.v1.ControlService.UnlockVolume:input_type -> npid.v1.UnlockVolumeRequest
+	32, // 50: npid.v1.ControlService.ReleaseVolume:input_type -> npid.v1.ReleaseVolumeRequest
+	16, // 51: npid.v1.ControlService.UpdateVolume:input_type -> npid.v1.UpdateVolumeRequest
+	34, // 52: npid.v1.ControlService.RescanVolume:input_type -> npid.v1.RescanVolumeRequest
+	36, // 53: npid.v1.ControlService.GetVolume:input_type -> npid.v1.GetVolumeRequest
+	38, // 54: npid.v1.ControlService.ListVolumes:input_type -> npid.v1.ListVolumesRequest
+	66, // 55: npid.v1.ControlService.Discover:input_type -> npid.v1.DiscoverRequest
+	67, // 56: npid.v1.ControlService.CheckDevice:input_type -> npid.v1.CheckDeviceRequest
+	68, // 57: npid.v1.ControlService.CheckVolume:input_type -> npid.v1.CheckVolumeRequest
+	69, // 58: npid.v1.ControlService.SetLabels:input_type -> npid.v1.SetLabelsRequest
+	70, // 59: npid.v1.ControlService.SetSecretFiles:input_type -> npid.v1.SetSecretFilesRequest
+	17, // 60: npid.v1.ControlService.AddPassphrase:input_type -> npid.v1.AddPassphraseRequest
+	19, // 61: npid.v1.ControlService.RemovePassphrase:input_type -> npid.v1.RemovePassphraseRequest
+	21, // 62: npid.v1.ControlService.RekeyVolume:input_type -> npid.v1.RekeyVolumeRequest
+	23, // 63: npid.v1.ControlService.MoveVolume:input_type -> npid.v1.MoveVolumeRequest
+	25, // 64: npid.v1.ControlService.UpdateJob:input_type -> npid.v1.UpdateJobRequest
+	27, // 65: npid.v1.ControlService.CancelMove:input_type -> npid.v1.CancelMoveRequest
+	40, // 66: npid.v1.ControlService.SetLimits:input_type -> npid.v1.SetLimitsRequest
+	42, // 67: npid.v1.ControlService.GetStats:input_type -> npid.v1.GetStatsRequest
+	44, // 68: npid.v1.ControlService.Watch:input_type -> npid.v1.WatchRequest
+	47, // 69: npid.v1.ControlService.GetAccel:input_type -> npid.v1.GetAccelRequest
+	49, // 70: npid.v1.ControlService.SetAccel:input_type -> npid.v1.SetAccelRequest
+	1,  // 71: npid.v1.ControlService.GetStatus:output_type -> npid.v1.GetStatusResponse
+	3,  // 72: npid.v1.ControlService.CreateDevice:output_type -> npid.v1.CreateDeviceResponse
+	5,  // 73: npid.v1.ControlService.DeleteDevice:output_type -> npid.v1.DeleteDeviceResponse
+	7,  // 74: npid.v1.ControlService.GetDevice:output_type -> npid.v1.GetDeviceResponse
+	9,  // 75: npid.v1.ControlService.ListDevices:output_type -> npid.v1.ListDevicesResponse
+	11, // 76: npid.v1.ControlService.AttachVolume:output_type -> npid.v1.AttachVolumeResponse
+	13, // 77: npid.v1.ControlService.DetachVolume:output_type -> npid.v1.DetachVolumeResponse
+	15, // 78: npid.v1.ControlService.UnlockVolume:output_type -> npid.v1.UnlockVolumeResponse
+	33, // 79: npid.v1.ControlService.ReleaseVolume:output_type -> npid.v1.ReleaseVolumeResponse
+	31, // 80: npid.v1.ControlService.UpdateVolume:output_type -> npid.v1.UpdateVolumeResponse
+	35, // 81: npid.v1.ControlService.RescanVolume:output_type -> npid.v1.RescanVolumeResponse
+	37, // 82: npid.v1.ControlService.GetVolume:output_type -> npid.v1.GetVolumeResponse
+	39, // 83: npid.v1.ControlService.ListVolumes:output_type -> npid.v1.ListVolumesResponse
+	71, // 84: npid.v1.ControlService.Discover:output_type -> npid.v1.DiscoverResponse
+	72, // 85: npid.v1.ControlService.CheckDevice:output_type -> npid.v1.CheckDeviceResponse
+	73, // 86: npid.v1.ControlService.CheckVolume:output_type -> npid.v1.CheckVolumeResponse
+	74, // 87: npid.v1.ControlService.SetLabels:output_type -> npid.v1.SetLabelsResponse
+	75, // 88: npid.v1.ControlService.SetSecretFiles:output_type -> npid.v1.SetSecretFilesResponse
+	18, // 89: npid.v1.ControlService.AddPassphrase:output_type -> npid.v1.AddPassphraseResponse
+	20, // 90: npid.v1.ControlService.RemovePassphrase:output_type -> npid.v1.RemovePassphraseResponse
+	22, // 91: npid.v1.ControlService.RekeyVolume:output_type -> npid.v1.RekeyVolumeResponse
+	24, // 92: npid.v1.ControlService.MoveVolume:output_type -> npid.v1.MoveVolumeResponse
+	26, // 93: npid.v1.ControlService.UpdateJob:output_type -> npid.v1.UpdateJobResponse
+	28, // 94: npid.v1.ControlService.CancelMove:output_type -> npid.v1.CancelMoveResponse
+	41, // 95: npid.v1.ControlService.SetLimits:output_type -> npid.v1.SetLimitsResponse
+	43, // 96: npid.v1.ControlService.GetStats:output_type -> npid.v1.GetStatsResponse
+	45, // 97: npid.v1.ControlService.Watch:output_type -> npid.v1.WatchResponse
+	48, // 98: npid.v1.ControlService.GetAccel:output_type -> npid.v1.GetAccelResponse
+	50, // 99: npid.v1.ControlService.SetAccel:output_type -> npid.v1.SetAccelResponse
+	71, // [71:100] is the sub-list for method output_type
+	42, // [42:71] is the sub-list for method input_type
+	42, // [42:42] is the sub-list for extension type_name
+	42, // [42:42] is the sub-list for extension extendee
+	0,  // [0:42] is the sub-list for field type_name
 }
 
 func init() { file_npid_v1_control_proto_init() }
@@ -3168,21 +3266,21 @@ func file_npid_v1_control_proto_init() {
 	file_npid_v1_control_proto_msgTypes[23].OneofWrappers = []any{}
 	file_npid_v1_control_proto_msgTypes[25].OneofWrappers = []any{}
 	file_npid_v1_control_proto_msgTypes[30].OneofWrappers = []any{}
-	file_npid_v1_control_proto_msgTypes[43].OneofWrappers = []any{
+	file_npid_v1_control_proto_msgTypes[45].OneofWrappers = []any{
 		(*WatchResponse_Device)(nil),
 		(*WatchResponse_Volume)(nil),
 		(*WatchResponse_DeletedDevice)(nil),
 		(*WatchResponse_DetachedVolume)(nil),
 		(*WatchResponse_Synced_)(nil),
 	}
-	file_npid_v1_control_proto_msgTypes[47].OneofWrappers = []any{}
+	file_npid_v1_control_proto_msgTypes[49].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_npid_v1_control_proto_rawDesc), len(file_npid_v1_control_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   53,
+			NumMessages:   55,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -27,6 +27,7 @@ const (
 	ControlService_AttachVolume_FullMethodName     = "/npid.v1.ControlService/AttachVolume"
 	ControlService_DetachVolume_FullMethodName     = "/npid.v1.ControlService/DetachVolume"
 	ControlService_UnlockVolume_FullMethodName     = "/npid.v1.ControlService/UnlockVolume"
+	ControlService_ReleaseVolume_FullMethodName    = "/npid.v1.ControlService/ReleaseVolume"
 	ControlService_UpdateVolume_FullMethodName     = "/npid.v1.ControlService/UpdateVolume"
 	ControlService_RescanVolume_FullMethodName     = "/npid.v1.ControlService/RescanVolume"
 	ControlService_GetVolume_FullMethodName        = "/npid.v1.ControlService/GetVolume"
@@ -71,6 +72,8 @@ type ControlServiceClient interface {
 	DetachVolume(ctx context.Context, in *DetachVolumeRequest, opts ...grpc.CallOption) (*DetachVolumeResponse, error)
 	// Gives a locked volume its key.
 	UnlockVolume(ctx context.Context, in *UnlockVolumeRequest, opts ...grpc.CallOption) (*UnlockVolumeResponse, error)
+	// Connects a held volume, and shows it to its host.
+	ReleaseVolume(ctx context.Context, in *ReleaseVolumeRequest, opts ...grpc.CallOption) (*ReleaseVolumeResponse, error)
 	// Changes how a volume reaches its target, under I/O. It connects first, and
 	// changes nothing if that fails. Then it drains the paths that go.
 	UpdateVolume(ctx context.Context, in *UpdateVolumeRequest, opts ...grpc.CallOption) (*UpdateVolumeResponse, error)
@@ -194,6 +197,16 @@ func (c *controlServiceClient) UnlockVolume(ctx context.Context, in *UnlockVolum
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(UnlockVolumeResponse)
 	err := c.cc.Invoke(ctx, ControlService_UnlockVolume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) ReleaseVolume(ctx context.Context, in *ReleaseVolumeRequest, opts ...grpc.CallOption) (*ReleaseVolumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ReleaseVolumeResponse)
+	err := c.cc.Invoke(ctx, ControlService_ReleaseVolume_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -431,6 +444,8 @@ type ControlServiceServer interface {
 	DetachVolume(context.Context, *DetachVolumeRequest) (*DetachVolumeResponse, error)
 	// Gives a locked volume its key.
 	UnlockVolume(context.Context, *UnlockVolumeRequest) (*UnlockVolumeResponse, error)
+	// Connects a held volume, and shows it to its host.
+	ReleaseVolume(context.Context, *ReleaseVolumeRequest) (*ReleaseVolumeResponse, error)
 	// Changes how a volume reaches its target, under I/O. It connects first, and
 	// changes nothing if that fails. Then it drains the paths that go.
 	UpdateVolume(context.Context, *UpdateVolumeRequest) (*UpdateVolumeResponse, error)
@@ -503,6 +518,9 @@ func (UnimplementedControlServiceServer) DetachVolume(context.Context, *DetachVo
 }
 func (UnimplementedControlServiceServer) UnlockVolume(context.Context, *UnlockVolumeRequest) (*UnlockVolumeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UnlockVolume not implemented")
+}
+func (UnimplementedControlServiceServer) ReleaseVolume(context.Context, *ReleaseVolumeRequest) (*ReleaseVolumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ReleaseVolume not implemented")
 }
 func (UnimplementedControlServiceServer) UpdateVolume(context.Context, *UpdateVolumeRequest) (*UpdateVolumeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UpdateVolume not implemented")
@@ -725,6 +743,24 @@ func _ControlService_UnlockVolume_Handler(srv interface{}, ctx context.Context, 
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(ControlServiceServer).UnlockVolume(ctx, req.(*UnlockVolumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ControlService_ReleaseVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ReleaseVolumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).ReleaseVolume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_ReleaseVolume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).ReleaseVolume(ctx, req.(*ReleaseVolumeRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -1120,6 +1156,10 @@ var ControlService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UnlockVolume",
 			Handler:    _ControlService_UnlockVolume_Handler,
+		},
+		{
+			MethodName: "ReleaseVolume",
+			Handler:    _ControlService_ReleaseVolume_Handler,
 		},
 		{
 			MethodName: "UpdateVolume",

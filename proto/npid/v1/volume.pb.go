@@ -207,17 +207,23 @@ const (
 	VolumeState_VOLUME_STATE_LOCKED VolumeState = 4
 	// The host has lost it, and writes of unknown fate are being waited out.
 	VolumeState_VOLUME_STATE_DETACHING VolumeState = 5
+	// Another host has taken this exclusive volume. Its I/O fails until it is detached.
+	VolumeState_VOLUME_STATE_LOST VolumeState = 40
+	// It is not connected, and the host does not see it, until ReleaseVolume.
+	VolumeState_VOLUME_STATE_HELD VolumeState = 41
 )
 
 // Enum value maps for VolumeState.
 var (
 	VolumeState_name = map[int32]string{
-		0: "VOLUME_STATE_UNSPECIFIED",
-		1: "VOLUME_STATE_ONLINE",
-		2: "VOLUME_STATE_DEGRADED",
-		3: "VOLUME_STATE_OFFLINE",
-		4: "VOLUME_STATE_LOCKED",
-		5: "VOLUME_STATE_DETACHING",
+		0:  "VOLUME_STATE_UNSPECIFIED",
+		1:  "VOLUME_STATE_ONLINE",
+		2:  "VOLUME_STATE_DEGRADED",
+		3:  "VOLUME_STATE_OFFLINE",
+		4:  "VOLUME_STATE_LOCKED",
+		5:  "VOLUME_STATE_DETACHING",
+		40: "VOLUME_STATE_LOST",
+		41: "VOLUME_STATE_HELD",
 	}
 	VolumeState_value = map[string]int32{
 		"VOLUME_STATE_UNSPECIFIED": 0,
@@ -226,6 +232,8 @@ var (
 		"VOLUME_STATE_OFFLINE":     3,
 		"VOLUME_STATE_LOCKED":      4,
 		"VOLUME_STATE_DETACHING":   5,
+		"VOLUME_STATE_LOST":        40,
+		"VOLUME_STATE_HELD":        41,
 	}
 )
 
@@ -794,6 +802,14 @@ type VolumeSpec struct {
 	// Passes the host's deallocations on, which shows the target what is unused.
 	// If absent, the daemon's default.
 	Deallocate *bool `protobuf:"varint,5,opt,name=deallocate,proto3,oneof" json:"deallocate,omitempty"`
+	// Reserves the volume at its target, which then refuses every other host's writes.
+	// If absent, the daemon's default.
+	Exclusive *bool `protobuf:"varint,40,opt,name=exclusive,proto3,oneof" json:"exclusive,omitempty"`
+	// Takes an exclusive volume from its holder. Only in requests.
+	TakeOver bool `protobuf:"varint,41,opt,name=take_over,json=takeOver,proto3" json:"take_over,omitempty"`
+	// Leaves an exclusive volume with its holder until this host first writes or flushes, and then takes it.
+	// It is for the destination of a live migration. Only in requests.
+	Incoming bool `protobuf:"varint,42,opt,name=incoming,proto3" json:"incoming,omitempty"`
 	// If set, the remote namespace's NGUID or UUID, and id is only the name that hosts and calls use. A move sets it.
 	RemoteId      string `protobuf:"bytes,20,opt,name=remote_id,json=remoteId,proto3" json:"remote_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -861,6 +877,27 @@ func (x *VolumeSpec) GetReadOnly() bool {
 func (x *VolumeSpec) GetDeallocate() bool {
 	if x != nil && x.Deallocate != nil {
 		return *x.Deallocate
+	}
+	return false
+}
+
+func (x *VolumeSpec) GetExclusive() bool {
+	if x != nil && x.Exclusive != nil {
+		return *x.Exclusive
+	}
+	return false
+}
+
+func (x *VolumeSpec) GetTakeOver() bool {
+	if x != nil {
+		return x.TakeOver
+	}
+	return false
+}
+
+func (x *VolumeSpec) GetIncoming() bool {
+	if x != nil {
+		return x.Incoming
 	}
 	return false
 }
@@ -973,6 +1010,10 @@ type Volume struct {
 	Discovery []*Path `protobuf:"bytes,12,rep,name=discovery,proto3" json:"discovery,omitempty"`
 	// Writes of unknown fate that may still land. I/O that overlaps them waits.
 	Fences uint32 `protobuf:"varint,13,opt,name=fences,proto3" json:"fences,omitempty"`
+	// For an exclusive volume, this card's name in the refusals that other cards get.
+	Card string `protobuf:"bytes,40,opt,name=card,proto3" json:"card,omitempty"`
+	// Set while an exclusive volume is still left with its earlier holder.
+	Incoming bool `protobuf:"varint,41,opt,name=incoming,proto3" json:"incoming,omitempty"`
 	// Identifies its key without revealing it. Empty if it is not encrypted.
 	KeyCheck string `protobuf:"bytes,30,opt,name=key_check,json=keyCheck,proto3" json:"key_check,omitempty"`
 	// Signs that it has the wrong key or layout, or that its key service has lost its key.
@@ -1108,6 +1149,20 @@ func (x *Volume) GetFences() uint32 {
 	return 0
 }
 
+func (x *Volume) GetCard() string {
+	if x != nil {
+		return x.Card
+	}
+	return ""
+}
+
+func (x *Volume) GetIncoming() bool {
+	if x != nil {
+		return x.Incoming
+	}
+	return false
+}
+
 func (x *Volume) GetKeyCheck() string {
 	if x != nil {
 		return x.KeyCheck
@@ -1193,7 +1248,7 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	" \x01(\v2\f.npid.v1.TlsR\x03tlsB\x10\n" +
 	"\x0e_header_digestB\x0e\n" +
 	"\f_data_digestB\x19\n" +
-	"\x17_allow_declined_digests\"\xf4\x01\n" +
+	"\x17_allow_declined_digests\"\xde\x02\n" +
 	"\n" +
 	"VolumeSpec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x123\n" +
@@ -1206,9 +1261,14 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"\tread_only\x18\x04 \x01(\bR\breadOnly\x12#\n" +
 	"\n" +
 	"deallocate\x18\x05 \x01(\bH\x00R\n" +
-	"deallocate\x88\x01\x01\x12\x1b\n" +
+	"deallocate\x88\x01\x01\x12!\n" +
+	"\texclusive\x18( \x01(\bH\x01R\texclusive\x88\x01\x01\x12\x1b\n" +
+	"\ttake_over\x18) \x01(\bR\btakeOver\x12\x1a\n" +
+	"\bincoming\x18* \x01(\bR\bincoming\x12\x1b\n" +
 	"\tremote_id\x18\x14 \x01(\tR\bremoteIdB\r\n" +
-	"\v_deallocate\"\xa6\x01\n" +
+	"\v_deallocateB\f\n" +
+	"\n" +
+	"_exclusive\"\xa6\x01\n" +
 	"\x04Path\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12(\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x12.npid.v1.PathStateR\x05state\x12\x1b\n" +
@@ -1217,7 +1277,7 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"last_error\x18\x04 \x01(\tR\tlastError\x12\x1e\n" +
 	"\n" +
 	"reconnects\x18\x05 \x01(\x04R\n" +
-	"reconnects\"\xf5\x05\n" +
+	"reconnects\"\xa5\x06\n" +
 	"\x06Volume\x12'\n" +
 	"\x04spec\x18\x01 \x01(\v2\x13.npid.v1.VolumeSpecR\x04spec\x12\x16\n" +
 	"\x06device\x18\x02 \x01(\tR\x06device\x12\x12\n" +
@@ -1234,7 +1294,9 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	" \x03(\v2\r.npid.v1.PathR\x05paths\x12'\n" +
 	"\x06limits\x18\v \x01(\v2\x0f.npid.v1.LimitsR\x06limits\x12+\n" +
 	"\tdiscovery\x18\f \x03(\v2\r.npid.v1.PathR\tdiscovery\x12\x16\n" +
-	"\x06fences\x18\r \x01(\rR\x06fences\x12\x1b\n" +
+	"\x06fences\x18\r \x01(\rR\x06fences\x12\x12\n" +
+	"\x04card\x18( \x01(\tR\x04card\x12\x1a\n" +
+	"\bincoming\x18) \x01(\bR\bincoming\x12\x1b\n" +
 	"\tkey_check\x18\x1e \x01(\tR\bkeyCheck\x12\x1a\n" +
 	"\bwarnings\x18\x1f \x03(\tR\bwarnings\x123\n" +
 	"\x06labels\x18< \x03(\v2\x1b.npid.v1.Volume.LabelsEntryR\x06labels\x12C\n" +
@@ -1262,14 +1324,16 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"KeyStorage\x12\x1b\n" +
 	"\x17KEY_STORAGE_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13KEY_STORAGE_WRAPPED\x10\x01\x12\x14\n" +
-	"\x10KEY_STORAGE_NONE\x10\x02*\xae\x01\n" +
+	"\x10KEY_STORAGE_NONE\x10\x02*\xdc\x01\n" +
 	"\vVolumeState\x12\x1c\n" +
 	"\x18VOLUME_STATE_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13VOLUME_STATE_ONLINE\x10\x01\x12\x19\n" +
 	"\x15VOLUME_STATE_DEGRADED\x10\x02\x12\x18\n" +
 	"\x14VOLUME_STATE_OFFLINE\x10\x03\x12\x17\n" +
 	"\x13VOLUME_STATE_LOCKED\x10\x04\x12\x1a\n" +
-	"\x16VOLUME_STATE_DETACHING\x10\x05*\x9e\x01\n" +
+	"\x16VOLUME_STATE_DETACHING\x10\x05\x12\x15\n" +
+	"\x11VOLUME_STATE_LOST\x10(\x12\x15\n" +
+	"\x11VOLUME_STATE_HELD\x10)*\x9e\x01\n" +
 	"\tPathState\x12\x1a\n" +
 	"\x16PATH_STATE_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15PATH_STATE_CONNECTING\x10\x01\x12\x13\n" +
