@@ -82,7 +82,7 @@ func startOrFallBack(load func() (*config.Config, error), options Options) (*Dae
 	}
 	if refusal == nil {
 		var d *Daemon
-		if d, refusal = newDaemon(c, options).launch(func() (openState, error) { return last.resume(c.StateDir, keysOf(c)) }); refusal == nil {
+		if d, refusal = newDaemon(c, options).launch(func() (openState, error) { return last.resumeOn(c) }); refusal == nil {
 			return d, nil
 		}
 	}
@@ -110,10 +110,6 @@ var errRunDirMoved = errors.New("the devices in use are in another run folder; t
 type openState struct {
 	store *store.Store
 	state *store.State
-}
-
-func keysOf(c *config.Config) store.Keys {
-	return store.Keys{File: c.Keys.MasterKeyFile, PreviousFile: c.Keys.PreviousMasterKeyFile, AllowUnreadable: c.Keys.LockUnreadable}
 }
 
 func (l *lastGood) resume(dir string, keys store.Keys) (openState, error) {

@@ -30,12 +30,13 @@ type running struct {
 	StateDir string `json:"state_dir"`
 	Ports    []int  `json:"ports"`
 	// KeepsLastGood says that a successor can start without the state folder.
-	KeepsLastGood bool `json:"keeps_last_good"`
+	KeepsLastGood bool   `json:"keeps_last_good"`
+	MasterKeyRefs string `json:"master_key_refs,omitempty"`
 }
 
 // announce may fail, since a preflight can do without it.
 func (d *Daemon) announce(keepsLastGood bool) {
-	r := running{StateDir: d.config.StateDir, KeepsLastGood: keepsLastGood}
+	r := running{StateDir: d.config.StateDir, KeepsLastGood: keepsLastGood, MasterKeyRefs: masterKeyRefs(d.config)}
 	for _, listener := range append([]net.Listener{d.httpListener}, d.grpcListeners...) {
 		if tcp, ok := listener.(*net.TCPListener); ok {
 			r.Ports = append(r.Ports, portOf(tcp.Addr().String()))
@@ -72,7 +73,8 @@ func Preflight(c *config.Config) (warning, err error) {
 	state, err := patiently(p.readState, func(*store.State) {})
 	switch {
 	case err == nil:
-		faults = append(faults, c.Fault("keys.master_key_file", keysOf(c).Check(c.StateDir, state)))
+		warning, err = p.checkMasterKey(state)
+		faults = append(faults, err)
 		if !p.isRunning && len(state.Devices) > 0 && dirlock.IsHeld(c.StateDir, store.LockName) {
 			faults = append(faults, c.Fault("run_dir", errRunDirMoved))
 		}

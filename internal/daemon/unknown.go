@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -18,7 +19,11 @@ func (d *Daemon) openAnyState() (opened openState, err error) {
 	if len(inherited) > 0 && store.IsUnused(d.config.StateDir) {
 		return opened, fmt.Errorf("state folder %s: %w; their hosts wait until state_dir is mended", d.config.StateDir, store.ErrOtherState)
 	}
-	if opened.store, opened.state, err = store.Open(d.config.StateDir, keysOf(d.config)); err != nil {
+	keys, err := keysOf(context.Background(), d.config)
+	if err != nil {
+		return opened, err
+	}
+	if opened.store, opened.state, err = store.Open(d.config.StateDir, keys); err != nil {
 		return opened, err
 	}
 	known := map[string]bool{}

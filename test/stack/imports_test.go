@@ -15,7 +15,7 @@ import (
 
 // ranks lists the product's packages from the lowest up. Each may import only those before it.
 var ranks = strings.Fields(`
-	internal/invariants internal/list internal/commit internal/crc32c internal/ffdhe internal/dirlock internal/acl internal/logqueue internal/version
+	internal/invariants internal/list internal/commit internal/crc32c internal/ffdhe internal/dirlock internal/acl internal/logqueue internal/version internal/keytext
 	proto/sma/nvme proto/sma/nvmf proto/sma/nvmf_tcp proto/sma/virtio_blk proto/sma proto/npid/v1
 	nvme nvme/auth internal/reservation internal/windowfile
 	accel/xts accel accel/lookaside/internal/engine accel/lookaside
@@ -26,6 +26,7 @@ var ranks = strings.Fields(`
 	bdev bdev/intent bdev/remote/linkwatch bdev/remote
 	crypto crypto/luks
 	nvmf nvmf/tcptarget npi/internal/crash npi npi/vfiouser npi/window vhost
+	internal/control/keyservice internal/control/content
 	internal/control/store internal/control/config internal/control/datapath internal/control/metrics
 	internal/control/qmp internal/control/model internal/control/api internal/control/opi
 	sma

@@ -29,7 +29,11 @@ func (c *control) CreateDevice(ctx context.Context, r *npidv1.CreateDeviceReques
 	}
 	spec.NQN, spec.Serial, spec.Labels = cmp.Or(r.Nqn, spec.NQN), r.Serial, r.Labels
 	d, err := c.model.CreateDevice(ctx, spec, wanted)
-	return &npidv1.CreateDeviceResponse{Device: d, Warnings: model.DeviceWarnings(d.GetSpec())}, err
+	warnings := model.DeviceWarnings(d.GetSpec())
+	if err == nil && wanted != nil {
+		warnings = append(warnings, c.model.VolumeWarnings(wanted)...)
+	}
+	return &npidv1.CreateDeviceResponse{Device: d, Warnings: warnings}, err
 }
 
 func (c *control) DeleteDevice(ctx context.Context, r *npidv1.DeleteDeviceRequest) (*npidv1.DeleteDeviceResponse, error) {

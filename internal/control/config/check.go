@@ -54,6 +54,7 @@ func (c *Config) check(files namedFiles) error {
 	k.metrics(c.Metrics)
 	k.dataPath(c.Pollers, &c.Accel)
 	k.keys(&c.Keys)
+	k.keyServices(&c.Keys)
 
 	between(k, "devices.max", c.Devices.Max, 1, 4096)
 	k.oneOf("devices.transport", &c.Devices.Transport, TransportVFIOUser, TransportWindow)
@@ -63,6 +64,7 @@ func (c *Config) check(files namedFiles) error {
 	between(k, "volumes.attach_timeout", c.Volumes.AttachTimeout, time.Millisecond, time.Hour)
 	between(k, "volumes.flush_interval", c.Volumes.FlushInterval, 0, time.Hour)
 	between(k, "volumes.io_timeout", c.Volumes.IOTimeout, time.Millisecond, 24*time.Hour)
+	k.oneOf("volumes.content_check", &c.Volumes.ContentCheck, ContentWarn, ContentRefuse, ContentOff)
 	between(k, "drain_timeout", c.DrainTimeout, 0, time.Minute)
 
 	k.fabric(&c.Fabric)

@@ -13,6 +13,7 @@ import (
 
 	"github.com/npid-project/npid/bdev/remote"
 	"github.com/npid-project/npid/crypto"
+	"github.com/npid-project/npid/internal/control/keyservice"
 )
 
 // Config is everything that can be set.
@@ -104,6 +105,10 @@ type Keys struct {
 	MasterKeyFile         string `yaml:"master_key_file,path"`
 	PreviousMasterKeyFile string `yaml:"previous_master_key_file,path"`
 	LockUnreadable        bool   `yaml:"lock_unreadable"`
+
+	Services             []keyservice.Service `yaml:"services"`
+	MasterKeyRef         string               `yaml:"master_key_ref"`
+	PreviousMasterKeyRef string               `yaml:"previous_master_key_ref"`
 }
 
 // Devices holds the defaults and limits of devices.
@@ -127,6 +132,9 @@ type Volumes struct {
 	// FlushInterval is zero for no background flushes.
 	FlushInterval      time.Duration `yaml:"flush_interval"`
 	FailFlushAfterLoss bool          `yaml:"fail_flush_after_loss"`
+
+	RequireEncryption bool   `yaml:"require_encryption"`
+	ContentCheck      string `yaml:"content_check"`
 }
 
 // Port is a storage interface to set up.
@@ -178,7 +186,7 @@ func Default() *Config {
 		Accel:        Accel{Driver: DriverInline, Threshold: 32 << 10, Workers: 1},
 		Keys:         Keys{Storage: StorageWrapped, MasterKeyFile: defaultMasterKeyFile()},
 		Devices:      Devices{Max: 256, Transport: TransportVFIOUser, MaxQueues: 16, Doorbells: "auto"},
-		Volumes:      Volumes{Max: 1024, AttachTimeout: 10 * time.Second, IOTimeout: remote.DefaultIOTimeout, FlushInterval: time.Second},
+		Volumes:      Volumes{Max: 1024, AttachTimeout: 10 * time.Second, IOTimeout: remote.DefaultIOTimeout, FlushInterval: time.Second, ContentCheck: ContentWarn},
 		QMP:          QMP{Timeout: 15 * time.Second},
 		DrainTimeout: 2 * time.Second,
 	}

@@ -63,7 +63,7 @@ func (c *Config) Snapshot() ([]byte, error) {
 }
 
 // Restore returns the checked configuration in a snapshot, and reads no file.
-// It names no master key, since the store's image has that.
+// It names no master key file, since the store's image has that.
 func Restore(text []byte) (*Config, error) {
 	var s snapshot
 	if err := json.Unmarshal(text, &s); err != nil {

@@ -57,6 +57,9 @@ func (m *Model) attachWith(ctx context.Context, deviceName string, wanted *Attac
 	}
 	defer unlock()
 	if present != nil {
+		if err := m.admitRepeat(ctx, present, wanted); err != nil {
+			return nil, err
+		}
 		if err := m.repeatAttach(present, deviceName, wanted); err != nil {
 			return nil, err
 		}
@@ -98,6 +101,7 @@ func (m *Model) attachWith(ctx context.Context, deviceName string, wanted *Attac
 		return nil, err
 	}
 	undo.keep()
+	m.watchKey(v, keyAuditInterval)
 	return v, nil
 }
 
@@ -123,6 +127,9 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 	if !wanted.hasAddress() {
 		return nil, Errorf(NotFound, "volume %s is not attached, and the request does not say where to find it", wanted.id)
 	}
+	if err := m.admit(ctx, wanted); err != nil {
+		return nil, err
+	}
 	record := store.Volume{Spec: wanted.spec, NSID: wanted.NSID, Origin: wanted.Origin, Sealed: m.seal(wanted.spec, wanted.secrets)}
 	record.Labels, record.SecretFiles = wanted.Labels, wanted.SecretFiles
 	if wanted.key != nil {
@@ -139,8 +146,10 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 	}
 	undo.add(func() { _ = opened.Close(m.ctx) }) // No host has written, so there is nothing to wait for.
 	v.record.Remote = opened.Identity()
-	v.stack, err = v.newStack(opened, wanted.key)
-	return v, err
+	if v.stack, err = v.newStack(opened, wanted.key); err != nil {
+		return nil, err
+	}
+	return v, m.checkContent(ctx, v, wanted.key)
 }
 
 func attachErrorKind(ctx context.Context, err error) Kind {

@@ -78,6 +78,7 @@ func (m *Model) inspectVolume(v *volume) (*npidv1.Volume, remote.Status) {
 		KeyBits: uint32(record.KeyBits), State: npidv1.VolumeState_VOLUME_STATE_LOCKED, LastError: textOf(problem),
 	}
 	message.Labels = record.Labels
+	message.KeyCheck, message.Warnings = record.KeyCheck, now.warnings()
 	var fabric remote.Status
 	if s := now.stack; s != nil {
 		fabric = s.remote.Status()

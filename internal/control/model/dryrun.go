@@ -31,7 +31,7 @@ func (m *Model) CheckVolume(ctx context.Context, spec *npidv1.VolumeSpec, labels
 	if err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(wanted.RequireAddress(), m.checkAlias(ctx, wanted)); err != nil {
+	if err := cmp.Or(wanted.RequireAddress(), m.checkAlias(ctx, wanted), m.admit(ctx, wanted)); err != nil {
 		return nil, err
 	}
 	limited, cancel := m.targetDeadline(ctx)
@@ -51,6 +51,13 @@ func (m *Model) checkAttached(v *volume, spec *npidv1.VolumeSpec) (*npidv1.Check
 	}
 	var now volume
 	m.read(func() { now = *v })
+	pin, err := takePin(spec.Encryption)
+	if err == nil && now.record.Spec.Encryption != nil {
+		err = checkPin(pin, now.record.KeyCheck)
+	}
+	if err != nil {
+		return nil, err
+	}
 	given, reply := takeSecrets(spec), &npidv1.CheckVolumeResponse{Volume: spec}
 	if given.Key != "" && now.record.Spec.Encryption != nil {
 		key, err := parseKey(encryptionField+".key", given)

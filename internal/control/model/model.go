@@ -29,6 +29,7 @@ import (
 	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/internal/control/config"
 	"github.com/npid-project/npid/internal/control/datapath"
+	"github.com/npid-project/npid/internal/control/keyservice"
 	"github.com/npid-project/npid/internal/control/qmp"
 	"github.com/npid-project/npid/internal/control/store"
 )
@@ -64,6 +65,8 @@ type Model struct {
 	qemu    *qmp.Monitor // nil without hot-plug
 	target  *tcpTarget
 	intents *intent.Folder
+
+	keyServices *keyservice.Client
 
 	deviceQuota, volumeQuota quota
 

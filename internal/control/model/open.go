@@ -46,6 +46,7 @@ func Open(parts Parts, state *store.State) (*Model, error) {
 	_ = starting.Wait()
 	m.intents.Commit()
 	m.dropLeftovers()
+	m.watchStoredKeys()
 	go m.watchGuestMemory()
 	return m, nil
 }
@@ -61,7 +62,7 @@ func newModel(parts Parts, hostID uuid.UUID) (*Model, error) {
 		return nil, err
 	}
 	m := &Model{
-		parts: parts, config: c, log: parts.Log, started: time.Now(), intents: intents,
+		parts: parts, config: c, log: parts.Log, started: time.Now(), intents: intents, keyServices: c.Keys.Client(),
 		hostNQN:     cmp.Or(c.Fabric.HostNQN, uuidNQNPrefix+hostID.String()),
 		target:      &tcpTarget{server: server, ports: map[string]*tcptarget.Port{}, users: map[*tcptarget.Port]int{}},
 		deviceQuota: quota{what: "devices", limit: c.Devices.Max},

@@ -55,7 +55,7 @@ func (m *Model) describeSecrets(v *volume, message *npidv1.Volume) {
 	var record store.Volume
 	m.read(func() { record = v.record })
 	files := map[string]string{}
-	if record.Spec.Encryption != nil {
+	if e := record.Spec.Encryption; e != nil && e.KeyRef == "" {
 		files["encryption.key"] = ""
 	}
 	if c := record.Spec.Connection; c.GetAuthentication() != nil || c.GetTls() != nil {

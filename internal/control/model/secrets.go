@@ -7,6 +7,7 @@ import (
 	"github.com/npid-project/npid/crypto"
 	"github.com/npid-project/npid/internal/control/config"
 	"github.com/npid-project/npid/internal/control/store"
+	"github.com/npid-project/npid/internal/keytext"
 	"github.com/npid-project/npid/nvme/auth"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
@@ -20,7 +21,7 @@ type credentials struct {
 // takeSecrets moves them out of spec, which is then safe to store and to show.
 func takeSecrets(spec *npidv1.VolumeSpec) (s store.Secrets) {
 	if e := spec.Encryption; e != nil {
-		s.Key, s.Key2, e.Key = e.Key.GetKey(), e.Key.GetKey2(), nil
+		s.Key, s.Key2, e.Key = keytext.Hex(e.Key.GetKey()), keytext.Hex(e.Key.GetKey2()), nil
 	}
 	if a := spec.Connection.Authentication; a != nil {
 		s.HostSecret, s.ControllerSecret = a.HostSecret, a.ControllerSecret
@@ -57,7 +58,7 @@ func parseConnection(prefix string, spec *npidv1.Connection, secrets store.Secre
 
 // CheckKey says what is wrong with a data key, for a face whose field has another name.
 func CheckKey(field string, key *npidv1.Key) error {
-	_, err := parseKey(field, store.Secrets{Key: key.Key, Key2: key.Key2})
+	_, err := parseKey(field, store.Secrets{Key: keytext.Hex(key.Key), Key2: keytext.Hex(key.Key2)})
 	return err
 }
 
@@ -69,7 +70,7 @@ func parseKey(field string, secrets store.Secrets) (*crypto.Key, error) {
 		raw[i], err = hex.DecodeString(strings.Trim([]string{secrets.Key, secrets.Key2}[i], "\ufeff \t\r\n"))
 		defer clear(raw[i])
 		if err != nil || len(raw[i]) != 16 && len(raw[i]) != 32 {
-			return nil, Invalidf(field+"."+name, "want 32 or 64 hexadecimal digits, as text")
+			return nil, Invalidf(field+"."+name, "want 32 or 64 hexadecimal digits, as text, or the same bytes in padded base64")
 		}
 	}
 	key, err := crypto.NewKey(raw[0], raw[1])

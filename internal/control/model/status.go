@@ -45,6 +45,9 @@ func problems(devices []*npidv1.Device, volumes []*npidv1.Volume) (all []string)
 		if v.State != npidv1.VolumeState_VOLUME_STATE_ONLINE {
 			add(v.LastError, "volume %s on %s is %s", v.Spec.Id, v.Device, stateName(v.State))
 		}
+		for _, warning := range v.Warnings {
+			add(warning, "volume %s on %s", v.Spec.Id, v.Device)
+		}
 		if v.Fences > 0 {
 			add("", "volume %s on %s holds some I/O until writes of unknown fate can no longer land", v.Spec.Id, v.Device)
 		}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/npid-project/npid/crypto"
 	"github.com/npid-project/npid/internal/control/store"
+	"github.com/npid-project/npid/internal/keytext"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
@@ -21,7 +22,7 @@ func (v *volume) checkKey(key *crypto.Key) error {
 
 // Unlock gives a locked volume its key.
 func (m *Model) Unlock(ctx context.Context, id uuid.UUID, given *npidv1.Key) (*npidv1.Volume, error) {
-	secrets := store.Secrets{Key: given.GetKey(), Key2: given.GetKey2()}
+	secrets := store.Secrets{Key: keytext.Hex(given.GetKey()), Key2: keytext.Hex(given.GetKey2())}
 	key, err := parseKey("key", secrets)
 	if err != nil {
 		return nil, err

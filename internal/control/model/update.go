@@ -81,6 +81,7 @@ func (m *Model) Rescan(ctx context.Context, id uuid.UUID) (*npidv1.Volume, error
 	if err := m.rescan(ctx, v); err != nil {
 		return nil, err
 	}
+	m.recheckContent(ctx, v)
 	return m.describeVolume(v), nil
 }
 

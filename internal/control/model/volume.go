@@ -26,6 +26,9 @@ type volume struct {
 	record  store.Volume
 	stack   *stack // nil while it is locked
 	problem error  // why it is locked, or what holds its detach up
+
+	content    contentFinding
+	keyWarning string // why its key service could not unlock it again
 }
 
 func (m *Model) newVolume(id uuid.UUID, record store.Volume) *volume {

@@ -62,6 +62,7 @@ type Attachment struct {
 	spec    *npidv1.VolumeSpec // with the defaults, and without the secrets
 	asked   *npidv1.VolumeSpec // with neither
 	secrets store.Secrets
+	pin     string // how the key's check value must start
 	credentials
 }
 
@@ -101,10 +102,16 @@ func (m *Model) NewAttachment(request *npidv1.VolumeSpec) (*Attachment, error) {
 		return nil, err
 	}
 	a := &Attachment{id: id, spec: spec, secrets: takeSecrets(spec)}
+	if a.pin, err = takePin(spec.Encryption); err != nil {
+		return nil, err
+	}
 	a.asked = proto.CloneOf(spec)
 	spec.Deallocate = cmp.Or(spec.Deallocate, new(m.config.Volumes.Deallocate))
 	if err := cmp.Or(m.completeConnection(spec.Connection), m.completeEncryption(spec.Encryption)); err != nil {
 		return nil, err
+	}
+	if spec.Encryption.GetKeyRef() != "" {
+		return a, m.acceptKeyRef(a)
 	}
 	a.credentials, err = parseSecrets(spec, a.secrets)
 	return a, err

@@ -31,6 +31,14 @@ type Keys struct {
 	AllowUnreadable bool
 	// Held, if set, is the master key itself, from an [Image]. No file is read then.
 	Held []byte
+	// Fetched, if set, is the master key, and File then holds an earlier one. PreviousFetched is an earlier one too.
+	Fetched, PreviousFetched Fetched
+}
+
+// Fetched is a master key from a key service, in any form that a file may have.
+type Fetched struct {
+	Ref     string
+	Content []byte
 }
 
 // Secrets are a volume's keys, in their text forms.
@@ -136,10 +144,23 @@ func (k Keys) unseal(dir string, records []sealedRecord) (master *masterKey, mov
 		}
 		earlier = append(earlier, previous)
 	}
+	if k.PreviousFetched.Ref != "" {
+		previous, err := decodeMasterKey(k.PreviousFetched.Ref, k.PreviousFetched.Content)
+		if err != nil {
+			return nil, nil, err
+		}
+		earlier = append(earlier, previous)
+	}
+	if k.Fetched.Ref != "" {
+		earlier, masterPath = append(earlier, master), k.Fetched.Ref
+		if master, err = decodeMasterKey(k.Fetched.Ref, k.Fetched.Content); err != nil {
+			return nil, nil, err
+		}
+	}
 
 	moving, unreadable := unsealEarlier(records, master, earlier)
 	if unreadable > 0 && !k.AllowUnreadable {
-		return nil, nil, fmt.Errorf("%w than %s (%d volumes); put that key back or name it in keys.previous_master_key_file, "+
+		return nil, nil, fmt.Errorf("%w than %s (%d volumes); put that key back or name it in keys.previous_master_key_file or _ref, "+
 			"or if it is lost set keys.lock_unreadable", ErrMasterKey, masterPath, unreadable)
 	}
 	return master, moving, nil
@@ -177,10 +198,14 @@ func readMasterKey(path string) (*masterKey, error) {
 		return nil, fmt.Errorf("master key: %w", err)
 	}
 	defer clear(content)
+	return decodeMasterKey(path, content)
+}
+
+func decodeMasterKey(source string, content []byte) (*masterKey, error) {
 	key := parseMasterKey(content)
 	defer clear(key)
 	if key == nil {
-		return nil, fmt.Errorf("master key %s: want 32 bytes, raw or in hexadecimal or base64; make one with `openssl rand -hex 32`", path)
+		return nil, fmt.Errorf("master key %s: want 32 bytes, raw or in hexadecimal or base64; make one with `openssl rand -hex 32`", source)
 	}
 	return newMasterKey(key)
 }

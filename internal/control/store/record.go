@@ -82,6 +82,8 @@ type envelope struct {
 	Fields any             `json:"fields"`
 	// LaterPCIe has the fields of a PcieSpec that the first release would refuse in Spec.
 	LaterPCIe json.RawMessage `json:"later_pcie,omitempty"`
+	// KeyRef is outside Spec too. To the first release, the volume is then one whose key is not stored.
+	KeyRef string `json:"key_ref,omitempty"`
 }
 
 // lastReleasedPCIeField is the highest field number that the first release knows in a PcieSpec.
@@ -101,6 +103,10 @@ func encode(fields any, spec proto.Message) []byte {
 		if spec = device; proto.Size(later) > 0 {
 			whole.LaterPCIe = encodeMessage(later)
 		}
+	}
+	if volume, ok := spec.(*npidv1.VolumeSpec); ok && volume.GetEncryption().GetKeyRef() != "" {
+		volume = proto.CloneOf(volume)
+		spec, whole.KeyRef, volume.Encryption.KeyRef = volume, volume.Encryption.KeyRef, ""
 	}
 	whole.Spec = encodeMessage(spec)
 	text, err := json.Marshal(whole)
@@ -125,6 +131,9 @@ func decode(text []byte, fields any, spec proto.Message) error {
 	}
 	if err := protojson.Unmarshal(whole.Spec, spec); err != nil {
 		return err
+	}
+	if volume, ok := spec.(*npidv1.VolumeSpec); ok && volume.Encryption != nil {
+		volume.Encryption.KeyRef = whole.KeyRef
 	}
 	if device, ok := spec.(*npidv1.DeviceSpec); ok && device.GetPcie() != nil && whole.LaterPCIe != nil {
 		later := new(npidv1.PcieSpec)

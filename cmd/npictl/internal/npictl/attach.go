@@ -27,8 +27,8 @@ func (a *app) attachCommand() *cobra.Command {
 		Long: `Connect a remote volume and show it as a namespace of a device.
 
 VOLUME is the remote namespace's NGUID or UUID, or its wwid, as in uuid.ID or eui.ID.
-Without --key-file, data is stored
-as the host writes it. A key's file may be - for standard input. Settings that
+Without --key-file or --key-ref,
+data is stored as the host writes it. A key's file may be - for standard input. Settings that
 are left out come from the daemon's configuration.`,
 		Example: `  npictl volume attach UUID -d pf0vf0 --discovery 192.0.2.10 --key-file disk.key
   npictl volume attach UUID -d pf0vf0 --subnqn NQN --path 192.0.2.10 --path 192.0.2.11`,
@@ -43,7 +43,7 @@ are left out come from the daemon's configuration.`,
 		if err != nil {
 			return err
 		}
-		if err := refuseEmpty(cmd, "key-file", "host-secret-file", "controller-secret-file", "tls-key-file"); err != nil {
+		if err := refuseEmpty(cmd, "key-file", "key-ref", "key-check", "host-secret-file", "controller-secret-file", "tls-key-file"); err != nil {
 			return err
 		}
 		if err := o.check(); err != nil {
@@ -59,6 +59,7 @@ are left out come from the daemon's configuration.`,
 			return err
 		}
 		v := reply.GetVolume()
+		a.warn(v.GetWarnings())
 		return a.show(v, func() {
 			a.printf("Volume %s is namespace %d of %s: %s.", v.GetSpec().GetId(), v.GetNsid(), v.GetDevice(), summarizeVolume(v))
 		})
@@ -78,6 +79,8 @@ func (a *app) addAttachFlags(cmd *cobra.Command) *attachFlags {
 	enumFlag(cmd, &c.Multipath, "multipath", "how to use several paths")
 
 	f.StringVar(&o.keyFile, "key-file", "", "encrypt with the AES-XTS key in this `file`")
+	f.StringVar(&o.encryption.KeyRef, "key-ref", "", "encrypt with the key that a key service holds at `SERVICE:PATH[#FIELD]`")
+	f.StringVar(&o.encryption.KeyCheck, "key-check", "", "refuse a key whose check value does not start with these `digits`")
 	enumFlag(cmd, &o.encryption.Layout, "layout", "tweak layout")
 	enumFlag(cmd, &o.encryption.KeyStorage, "key-storage", "how the daemon keeps the key")
 	f.BoolVar(&o.spec.ReadOnly, "read-only", false, "refuse writes")
@@ -105,8 +108,10 @@ func (o *attachFlags) check() error {
 		return usagef("say where the volume is: give --discovery, or --path and --subnqn")
 	case len(c.GetPaths()) > 0 && c.GetSubnqn() == "":
 		return usagef("--path needs --subnqn")
-	case o.keyFile == "" && proto.Size(o.encryption) > 0:
-		return usagef("--layout and --key-storage need --key-file")
+	case o.keyFile != "" && o.encryption.KeyRef != "":
+		return usagef("give only one of --key-file and --key-ref")
+	case o.keyFile == "" && o.encryption.KeyRef == "" && proto.Size(o.encryption) > 0:
+		return usagef("--layout, --key-check and --key-storage need --key-file or --key-ref")
 	case o.hostSecretFile == "" && o.controllerSecretFile != "":
 		return usagef("--controller-secret-file needs --host-secret-file")
 	case o.tlsKeyFile == "" && proto.Size(o.tls) > 0:
@@ -117,6 +122,9 @@ func (o *attachFlags) check() error {
 
 func (a *app) readKeys(o *attachFlags) error {
 	var keyErr, hostErr, controllerErr, tlsErr error
+	if o.encryption.KeyRef != "" {
+		o.spec.Encryption = o.encryption
+	}
 	if o.keyFile != "" {
 		o.spec.Encryption = o.encryption
 		o.encryption.Key, keyErr = a.readVolumeKey(o.keyFile)

@@ -1,9 +1,7 @@
 package npictl
 
 import (
-	"bytes"
 	"crypto/rand"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
@@ -11,12 +9,10 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"strings"
-	"unicode"
-	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
+	"github.com/npid-project/npid/internal/keytext"
 	"github.com/npid-project/npid/nvme/auth"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
@@ -24,7 +20,7 @@ import (
 const maxKeyFileBytes = 16 << 10
 
 // keyForm finds a key that was typed where a file name belongs. It spares the 32 digits of an NGUID.
-var keyForm = regexp.MustCompile(`(?i)(DHHC-1|NVMeTLSkey-\d):\d\d:[a-z0-9+/=]{20,}:?|[0-9a-f]{64,}`)
+var keyForm = regexp.MustCompile(`(?i)(DHHC-1|NVMeTLSkey-\d):\d\d:[a-z0-9+/=]{20,}:?|[0-9a-f]{64,}|[a-z0-9+/]{43,}==?`)
 
 func hideKeys(text string) string { return keyForm.ReplaceAllString(text, "[redacted]") }
 
@@ -74,32 +70,11 @@ func (a *app) readVolumeKey(path string) (*npidv1.Key, error) {
 	if err != nil {
 		return nil, err
 	}
-	both, err := parseVolumeKey(content)
+	key, key2, err := keytext.Pair(content)
 	if err != nil {
-		return nil, fmt.Errorf("--key-file: %w", err)
+		return nil, fmt.Errorf("--key-file: %w; `npictl volume new-key` makes a key", err)
 	}
-	half := len(both) / 2
-	return &npidv1.Key{Key: hex.EncodeToString(both[:half]), Key2: hex.EncodeToString(both[half:])}, nil
-}
-
-// parseVolumeKey returns the data key and then the tweak key. Text that is not
-// hexadecimal is never taken as raw bytes: a typo must not become a valid key.
-func parseVolumeKey(content []byte) ([]byte, error) {
-	text := bytes.TrimPrefix(content, []byte("\ufeff"))
-	if utf16, ok := bytes.CutPrefix(text, []byte("\xff\xfe")); ok {
-		text = bytes.ReplaceAll(utf16, []byte{0}, nil)
-	}
-	key := content
-	if utf8.Valid(text) && !bytes.ContainsFunc(text, func(r rune) bool { return unicode.IsControl(r) && !unicode.IsSpace(r) }) {
-		var err error
-		if key, err = hex.DecodeString(strings.Join(strings.Fields(string(text)), "")); err != nil {
-			key = nil // the error would quote a character
-		}
-	}
-	if len(key) != 32 && len(key) != 64 {
-		return nil, errors.New("the file must hold 64 or 128 hexadecimal digits, or 32 or 64 raw bytes; `npictl volume new-key` makes one")
-	}
-	return key, nil
+	return &npidv1.Key{Key: key, Key2: key2}, nil
 }
 
 func (a *app) newKeyCommand() *cobra.Command {

@@ -2,7 +2,6 @@ package npictl
 
 import (
 	"bytes"
-	"encoding/hex"
 	"errors"
 	"strings"
 	"testing"
@@ -14,25 +13,6 @@ import (
 )
 
 const keyHex = "000102030405060708090a0b0c0d0e0f101112131415161718191a1b1c1d1e1f"
-
-func TestVolumeKeyForms(t *testing.T) {
-	raw, _ := hex.DecodeString(keyHex)
-	for name, content := range map[string]string{
-		"hex": keyHex, "raw": string(raw), "two lines": keyHex[:32] + "\n" + keyHex[32:] + "\n",
-		"BOM, upper case, CRLF": "\ufeff" + strings.ToUpper(keyHex) + "\r\n",
-		"UTF-16":                "\xff\xfe" + strings.Join(strings.Split(keyHex, ""), "\x00") + "\x00",
-	} {
-		if key, err := parseVolumeKey([]byte(content)); err != nil || !bytes.Equal(key, raw) {
-			t.Errorf("%s: %x, %v", name, key, err)
-		}
-	}
-	// Most of these are as long as a raw key.
-	for _, bad := range []string{"", keyHex[:63] + "\n", "O" + keyHex[1:], keyHex[:32], keyHex + "zz", string(raw) + "\n"} {
-		if _, err := parseVolumeKey([]byte(bad)); err == nil {
-			t.Errorf("%q was accepted", bad)
-		}
-	}
-}
 
 func TestAmounts(t *testing.T) {
 	for step, cases := range map[float64]map[string]uint64{
@@ -101,12 +81,8 @@ func TestRates(t *testing.T) {
 }
 
 func FuzzUserInput(f *testing.F) {
-	f.Add(keyHex + "\n")
 	f.Add("1.5 MiB/s")
 	f.Fuzz(func(t *testing.T, text string) {
-		if key, err := parseVolumeKey([]byte(text)); err == nil && len(key) != 32 && len(key) != 64 {
-			t.Errorf("a key of %d bytes", len(key))
-		}
 		if n, err := parseAmount(text, 1024); err == nil && n == 0 && strings.ContainsAny(text, "123456789") && len(text) < 300 {
 			t.Error("an amount above zero would remove the limit")
 		}

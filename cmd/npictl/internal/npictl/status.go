@@ -82,7 +82,7 @@ func (a *app) printStatus(daemon *npidv1.GetStatusResponse, devices []*npidv1.De
 		a.printf("%s  %s", d.GetName(), list(deviceState(d), deviceKind(d)+" at "+deviceAddress(d), limitNote(d.GetLimits())))
 		for i, v := range volumes[d.GetName()] {
 			a.printVolume(v, i == len(volumes[d.GetName()])-1)
-			locked = locked || v.GetState() == npidv1.VolumeState_VOLUME_STATE_LOCKED
+			locked = locked || v.GetState() == npidv1.VolumeState_VOLUME_STATE_LOCKED && v.GetSpec().GetEncryption().GetKeyRef() == ""
 		}
 	}
 	a.printProblems(daemon.GetProblems(), len(devices) > 0)

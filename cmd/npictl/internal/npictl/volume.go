@@ -132,10 +132,15 @@ func describeVolume(v *npidv1.Volume) *table {
 	t.field("Device", fmt.Sprintf("%s, namespace %d", v.GetDevice(), v.GetNsid()))
 	t.field("State", list(word(v.GetState()), fenceNote(v)))
 	t.field("Last error", v.GetLastError())
+	for _, warning := range v.GetWarnings() {
+		t.field("Warning", warning)
+	}
 	t.field("Size", list(volumeSize(v), fmt.Sprintf("%d blocks of %d bytes", v.GetBlocks(), v.GetBlockBytes())))
 	t.field("Access", list(cmp.Or(when(spec.GetReadOnly(), "read-only"), "read-write"), when(spec.GetDeallocate(), "deallocate")))
 	if e := spec.GetEncryption(); e != nil {
 		t.field("Encryption", list(cipher(v), "layout "+word(e.GetLayout()), "key storage "+word(e.GetKeyStorage())))
+		t.field("Key reference", e.GetKeyRef())
+		t.field("Key check", v.GetKeyCheck())
 	} else {
 		t.field("Encryption", "none")
 	}

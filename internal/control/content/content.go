@@ -1,0 +1,102 @@
+// Package content looks at a volume's first blocks for signs that a key or a tweak layout is a mistake.
+// Decrypting raises no error, so these signs are all that there is. It never writes to the volume.
+package content
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/crypto"
+	"github.com/npid-project/npid/poller"
+)
+
+const (
+	// sampleBytes reaches past the superblock of Btrfs, and is one request.
+	sampleBytes = 128 << 10
+	sectorBytes = 512
+	// senseRepeats is how often one value must occur in a sector for that not to be noise. Random bytes do it with a
+	// chance below 2^-70.
+	senseRepeats = 32
+)
+
+var layouts = []crypto.Layout{crypto.Plain64, crypto.SPDKSoftware, crypto.Incr512FullLBA, crypto.JoinNegLBA, crypto.Incr512UpperLBA}
+
+// Inspect says what looks wrong about using key and layout on the ciphertext in device, or returns "".
+func Inspect(ctx context.Context, p *poller.Poller, device bdev.Device, key *crypto.Key, layout crypto.Layout) (warning string, err error) {
+	info := device.Info()
+	stored := make([]byte, min(sampleBytes, info.Blocks*uint64(info.BlockBytes)))
+	if err := read(ctx, p, device, stored); err != nil {
+		return "", err
+	}
+	if !slices.ContainsFunc(stored, func(b byte) bool { return b != 0 }) {
+		return "", nil
+	}
+	if isLUKS(stored) {
+		return "it starts with a LUKS header, which the host's first writes under a raw key will destroy; detach it, and open it as LUKS", nil
+	}
+	if name := plaintextFormat(stored); name != "" {
+		return fmt.Sprintf("it holds %s in plaintext, which the host will read as noise under a key; "+
+			"unless you mean to overwrite that, detach it and attach it without a key", name), nil
+	}
+	best, err := bestLayout(ctx, p, stored, info.BlockBytes, key, layout)
+	if err != nil || best == layout {
+		return "", err
+	}
+	return fmt.Sprintf("its first blocks have noise in the layout %s and make sense in %s; "+
+		"before the host writes or repairs anything, detach it and attach it with that layout", layout, best), nil
+}
+
+func read(ctx context.Context, p *poller.Poller, device bdev.Device, into []byte) error {
+	disk := bdev.NewDisk(device, bdev.DiskOptions{ReadOnly: true})
+	defer disk.Close()
+	return disk.Read(ctx, p, 0, into)
+}
+
+// bestLayout decrypts a copy of the sample in each layout. A signature would not tell them apart, since most agree at
+// block 0. The chosen one wins a tie.
+func bestLayout(ctx context.Context, p *poller.Poller, stored []byte, blockBytes int, key *crypto.Key, chosen crypto.Layout) (crypto.Layout, error) {
+	memory, err := bdev.NewMemory(blockBytes, uint64(len(stored)/blockBytes))
+	if err != nil {
+		return chosen, err
+	}
+	defer func() { _ = memory.Close(context.WithoutCancel(ctx)) }() // It only unmaps.
+	disk := bdev.NewDisk(memory, bdev.DiskOptions{})
+	defer disk.Close()
+	if err := disk.Write(ctx, p, 0, stored); err != nil {
+		return chosen, err
+	}
+	plain := make([]byte, len(stored))
+	defer clear(plain)
+	best, most := chosen, 0
+	for _, layout := range layouts {
+		decrypted, err := crypto.NewDevice(memory, key, layout)
+		if err == nil {
+			err = read(ctx, p, decrypted, plain)
+		}
+		if err != nil {
+			return chosen, err
+		}
+		if count := sensibleSectors(plain); count > most || count == most && layout == chosen {
+			best, most = layout, count
+		}
+	}
+	if most == 0 {
+		return chosen, nil
+	}
+	return best, nil
+}
+
+func sensibleSectors(data []byte) (count int) {
+	for sector := range slices.Chunk(data, sectorBytes) {
+		var repeats [256]int
+		for _, b := range sector {
+			repeats[b]++
+		}
+		if slices.Max(repeats[:]) >= senseRepeats {
+			count++
+		}
+	}
+	return count
+}
