@@ -11,12 +11,13 @@ GO_BUILD := CGO_ENABLED=0 go build -ldflags '-X $(MODULE)/internal/version.relea
 LINT_VERSION := 2.12.2
 BUF_VERSION := 1.66.0
 GRPCURL_VERSION := 1.9.3
+VAULT_VERSION := 2.0.1
 APIDIFF_VERSION := 0.0.0-20261211212107-2c960c75c82f
 PREBUILT := $(CURDIR)/bin/prebuilt
 LINT := $(or $(wildcard $(PREBUILT)/bin/golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION))
 BUF := $(or $(wildcard $(PREBUILT)/bin/buf),go run github.com/bufbuild/buf/cmd/buf@v$(BUF_VERSION))
 NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
-export PATH := $(CURDIR)/bin/tools:$(PREBUILT)/bin:$(PATH)
+export PATH := $(CURDIR)/bin/tools:$(PREBUILT)/bin:$(CURDIR)/bin/vault/bin:$(PATH)
 
 # "make lint" runs go vet once for all of these.
 GO_TEST := go test -vet=off
@@ -25,7 +26,7 @@ DATA_PATH := ./accel/... ./bdev/... ./crypto/... ./handover ./hostmem ./npi/... 
 SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
 SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
 
-.PHONY: build prebuilt-tools precompile test test-race test-arm64 test-purego test-lookaside test-invariants test-compat test-system test-lab lint generate check-generated fuzz bench packages clean
+.PHONY: build prebuilt-tools vault precompile test test-race test-arm64 test-purego test-lookaside test-invariants test-compat test-system test-lab lint generate check-generated fuzz bench packages clean
 
 build:
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -33,6 +34,12 @@ build:
 # Optional: it saves the minutes that compiling these tools takes.
 prebuilt-tools:
 	micromamba create -q -y -p $(PREBUILT) -c conda-forge golangci-lint=$(LINT_VERSION) buf=$(BUF_VERSION) grpcurl=$(GRPCURL_VERSION)
+
+# Debian has no Vault, and compiling it takes too long.
+vault:
+	@command -v vault >/dev/null || command -v micromamba >/dev/null || \
+		{ echo "the system tests need Vault: put vault on the PATH, or micromamba to install it from conda-forge" >&2; exit 1; }
+	command -v vault >/dev/null || micromamba create -q -y -p $(CURDIR)/bin/vault -c conda-forge vault=$(VAULT_VERSION)
 
 # Fills Go's cache for test-race, test-arm64 and packages.
 precompile:
@@ -68,7 +75,7 @@ test-compat:
 	$(GO_TEST) -tags compat -count=1 ./test/compat $(COMPAT_FLAGS)
 
 # Needs root, fio, openssl, iproute2, nftables and prometheus.
-test-system:
+test-system: vault
 	test -x $(PREBUILT)/bin/grpcurl || GOBIN=$(CURDIR)/bin/tools go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v$(GRPCURL_VERSION)
 	$(GO_TEST) -tags system -run '^($(SYSTEM_TESTS))$$' $(sort $(dir $(SYSTEM_FILES)))
 

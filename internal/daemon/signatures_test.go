@@ -48,7 +48,9 @@ func TestContentCheckKnowsWhatRealToolsWrite(t *testing.T) {
 		expect("plaintext under a key", r.Volume(0), c.want)
 		expect("plaintext without a key", withoutKey(r.Volume(0)), "")
 		fill(t, r, inSPDKLayout, start)
-		expect("the wrong layout", r.Volume(0), "make sense in spdk-software")
+		if !strings.Contains(c.command, "luks1") { // All that follows its first block is noise in any layout.
+			expect("the wrong layout", r.Volume(0), "make sense in spdk-software")
+		}
 		expect("the right layout", inSPDKLayout, "")
 	}
 }
