@@ -27,6 +27,8 @@ type pollGroup struct {
 
 	resume func()
 	woken  atomic.Bool
+
+	recalling atomic.Bool
 }
 
 func newPollGroup(p *poller.Poller, index int) *pollGroup {

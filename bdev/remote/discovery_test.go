@@ -33,9 +33,9 @@ func TestDiscoveryAddsBeforeItRemoves(t *testing.T) {
 		inFlight := d.start(write(0, 1, 'a'))
 		replacement.down = false
 		w.run(longestBackOff)
-		d.wantPaths(replacement)
 		d.wantSpread([3]int{0, 2}, old, replacement)
 		d.expect(inFlight, nvme.Success, 3*time.Second, 3*time.Second+slack)
+		d.wantPaths(replacement)
 		if w.run(slack); len(old.live()) != 0 || d.Status().FencedWrites != 0 {
 			t.Errorf("%d old controllers, status %+v", len(old.live()), d.Status())
 		}

@@ -27,6 +27,7 @@ func (v *Volume) retire(vp *volumePath) {
 	// A path that reconnects meanwhile has a new route, which needs the same.
 	for r := vp.route; r != nil && !v.closed && !r.draining.Swap(true); r = vp.route {
 		f.mu.Unlock()
+		f.recallCommands()
 		v.drain(r)
 		f.mu.Lock()
 	}

@@ -110,8 +110,8 @@ func (c *channel) scheduleBackgroundFlush() {
 func (c *channel) flushInBackground() {
 	for _, r := range *c.volume.routes.Load() {
 		switch {
-		case !r.cache.hasOwnWrites() || !r.state().usable():
-		case r.suspended() || c.findBatch(r, func(*flushBatch) bool { return true }) != nil:
+		case !r.cache.hasOwnWrites():
+		case !r.state().usable() || r.suspended() || c.findBatch(r, func(*flushBatch) bool { return true }) != nil:
 			c.scheduleBackgroundFlush()
 		default:
 			c.newBatch(r).send()

@@ -173,3 +173,38 @@ func TestFlushFailsAfterAPossibleLossIfAskedTo(t *testing.T) {
 		})
 	}
 }
+
+func TestBackgroundFlushGoesOnAfterAPathWasInaccessible(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		p := w.newPort()
+		p.ana = ANAOptimized
+		w.disk.withVolatileCache()
+		spec := directSpec(p)
+		spec.FlushInterval = time.Second
+		d := w.attach(spec)
+		d.atOnce(write(0, 1, 'a'))
+		p.setANA(ANAInaccessible)
+		w.run(5 * time.Second)
+		p.setANA(ANAOptimized)
+		d.atOnce(write(1, 1, 'a'))
+		w.run(time.Second + slack)
+		wantFilled(t, w.disk.flushed[:2*blockBytes], 'a')
+	})
+}
+
+func TestPathThatDiscoveryDropsIsFlushedFirst(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		service, old, next := w.newPort(), w.newPort(), w.newPort()
+		service.list(logEntry(subNQN, old.address))
+		spec := discoverySpec(service)
+		spec.FailFlushAfterLoss = true
+		d := w.attach(spec)
+		d.atOnce(write(0, 1, 'a'))
+		service.list(logEntry(subNQN, next.address))
+		w.run(5 * time.Second)
+		if paths := d.Status().Paths; len(paths) != 1 || paths[0].Address != next.address || old.count(nvme.OpFlush) != 1 {
+			t.Errorf("the old path got %d flushes, and the paths are %+v", old.count(nvme.OpFlush), paths)
+		}
+		d.atOnce(flush())
+	})
+}

@@ -54,12 +54,12 @@ func (s *session) connectExtra(ctx context.Context) (*tcp.Controller, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Routes and write fences rest on what the first controller said.
-	if info := c.Info(); info.MaxTransferBytes < s.controller.Info().MaxTransferBytes ||
+	// Routes and write fences rest on what the first controller said, and another target may have the address by now.
+	if info := c.Info(); info.Identify.SN != s.controller.Info().Identify.SN || info.MaxTransferBytes < s.controller.Info().MaxTransferBytes ||
 		info.QueueDepth != s.controller.Info().QueueDepth || s.path.settings.fenceTime(info) > s.fenceTime {
 		shutDown(ctx, c)
 		c.Close()
-		return nil, errors.New("a further controller has other limits than the first")
+		return nil, errors.New("a further controller has another serial number or other limits than the first")
 	}
 	extras := append([]*tcp.Controller{c}, *s.extras.Load()...)
 	s.extras.Store(&extras)

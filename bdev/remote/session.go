@@ -93,6 +93,7 @@ func (s *session) relayEvents() {
 			case nvme.LogChangedNamespaces:
 				s.suspensions.Add(1)
 				s.namespaceEvents.Add(1)
+				s.path.fabric.recallCommands()
 			case nvme.LogANA:
 				s.anaEvent.Store(true)
 			case nvme.LogSMART:

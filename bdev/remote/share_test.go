@@ -177,3 +177,21 @@ func TestCancelledWriteWithNoBounceBufferHurtsOnlyItsVolume(t *testing.T) {
 		}
 	})
 }
+
+func TestFurtherControllerOfAnotherTargetGetsNoIO(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		p := w.newPort()
+		p.maxQueues = len(w.pollers)
+		drives := w.attachNeighbours(p, 2)
+		first := p.live()[0]
+		p.identify = func(id *nvme.IdentifyController) { copy(id.SN[:], "another target") }
+		p.intercept = func(c *simCommand) {
+			if c.delay = time.Second; c.conn.controller != first {
+				t.Fatal("a command went to a target that has only the same address")
+			}
+		}
+		drives[1].flood(2 * grantedDepth)
+		drives[0].flood(2 * grantedDepth)
+		w.run(10 * time.Second)
+	})
+}

@@ -39,7 +39,7 @@ type Volume struct {
 	identity         Identity
 	discoveryClients []*discoveryClient
 	volumePaths      []*volumePath
-	retired          []*volumePath // those that Update took away, until they are drained
+	retired          []*volumePath // those that Update or discovery took away, until they are drained
 	updated          notifier
 	unreported       bool // spec.Changed has yet to hear of a change
 	reporting        bool
@@ -176,7 +176,10 @@ func (v *Volume) choosePaths() {
 	crowded := len(v.volumePaths) > maxPaths
 	v.volumePaths = slices.DeleteFunc(v.volumePaths, func(vp *volumePath) bool {
 		drop := !isWanted(vp) && (replaced || crowded && !vp.usable())
-		if drop {
+		if drop && vp.usable() {
+			v.retired = append(v.retired, vp)
+			v.fabric.running.Go(func() { v.retire(vp) })
+		} else if drop {
 			vp.dropRoute()
 			vp.path.removeVolume(vp)
 		}
@@ -192,6 +195,7 @@ func (vp *volumePath) dropRoute() {
 	}
 	vp.route.ana.Store(uint32(ANAPersistentLoss))
 	vp.volume.noteLoss(vp.route)
+	vp.volume.fabric.recallCommands()
 	vp.route, vp.namespace = nil, nil
 }
 
