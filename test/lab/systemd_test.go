@@ -75,7 +75,7 @@ func TestPackageUnderSystemd(t *testing.T) {
 		printf '#!/bin/sh
 echo >>/run/npid/failures; exit 1
 ' >/usr/bin/npid; chmod +x /usr/bin/npid
-		systemctl restart npid || true
+		systemctl restart npid 2>/dev/null || true
 		sleep 5; mv /usr/bin/npid.good /usr/bin/npid; wc -l </run/npid/failures`)
 	if count, _ := strconv.Atoi(failures); count < 1 || count > 5 {
 		t.Errorf("%s starts failed in about 7 s", failures)
