@@ -52,6 +52,17 @@
 #  master_key_file: /etc/npid/master.key
 #  previous_master_key_file: /etc/npid/master.key.old
 #  lock_unreadable: false
+#  # An example of a service that holds keys, for --key-ref and for the master key.
+#  services:
+#    - name: vault
+#      type: vault
+#      address: https://vault.example.com:8200
+#      ca_file: /etc/npid/vault-ca.crt
+#      token_file: /run/vault-agent/token
+#      allow: [secret/data/npid]
+#      timeout: 5s
+#  master_key_ref: vault:secret/data/cards/card-17
+#  previous_master_key_ref: vault:secret/data/cards/card-17-old
 
 # Devices are the NVMe drives that hosts see.
 #devices:
@@ -64,6 +75,8 @@
 #volumes:
 #  max: 1024
 #  layout: plain64
+#  require_encryption: false
+#  content_check: warn
 #  deallocate: false
 #  write_through: false
 #  flush_interval: 1s
