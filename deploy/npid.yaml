@@ -81,6 +81,8 @@
 #  write_through: false
 #  flush_interval: 1s
 #  fail_flush_after_loss: false
+#  exclusive: false
+#  hold: false
 #  multipath: failover
 #  attach_timeout: 10s
 #  io_timeout: 27s

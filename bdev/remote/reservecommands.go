@@ -54,7 +54,7 @@ func (r *route) report(ctx context.Context) (reservation.State, error) {
 	switch at := r.session.path.key.endpoint.Name(); {
 	case r.session.controller.Info().Identify.ONCS&nvme.ONCSReservations == 0 || r.rescap == 0:
 		return reservation.State{}, fmt.Errorf("%w as exclusive: the target at %s has no reservations for it "+
-			"(Linux's target needs version 6.13 or later, and resv_enable)", ErrUnsupported, at)
+			"(Linux's target needs a version after 6.12, and resv_enable)", ErrUnsupported, at)
 	case r.rescap&(1<<reservationType) == 0:
 		return reservation.State{}, fmt.Errorf("%w as exclusive: the target at %s lacks the reservation type Write Exclusive, All Registrants",
 			ErrUnsupported, at)

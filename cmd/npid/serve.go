@@ -30,6 +30,7 @@ func newServeCommand() *cobra.Command {
 		override(command, "pprof", c, "metrics.pprof", &c.Metrics.Pprof, given.Metrics.Pprof)
 		override(command, "pollers", c, "pollers.count", &c.Pollers.Count, given.Pollers.Count)
 		override(command, "accel", c, "accel.driver", &c.Accel.Driver, given.Accel.Driver)
+		override(command, "hold-volumes", c, "volumes.hold", &c.Volumes.Hold, given.Volumes.Hold)
 		override(command, "log-level", c, "log.level", &c.Log.Level, given.Log.Level)
 		return c, nil
 	}
@@ -66,6 +67,7 @@ func newServeCommand() *cobra.Command {
 	flags.IntVar(&given.Pollers.Count, "pollers", 1, "run the data path on `N` threads")
 	flags.StringVar(&given.Accel.Driver, "accel", given.Accel.Driver, "run ciphers and digests with `DRIVER`: inline or lookaside")
 	flags.TextVar(&given.Log.Level, "log-level", given.Log.Level, "log from `LEVEL` up: debug, info, warn or error")
+	flags.BoolVar(&given.Volumes.Hold, "hold-volumes", false, "connect no stored volume until it is released, as after restoring a backup")
 	flags.BoolVar(&supervised, "supervise", false, "run under a parent that keeps hosts attached through crashes, and restarts on SIGHUP")
 	flags.BoolVar(&checkOnly, "preflight", false, "only check that the daemon could start like this, as check-config does")
 	return command

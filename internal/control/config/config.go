@@ -133,6 +133,10 @@ type Volumes struct {
 	FlushInterval      time.Duration `yaml:"flush_interval"`
 	FailFlushAfterLoss bool          `yaml:"fail_flush_after_loss"`
 
+	Exclusive bool `yaml:"exclusive"`
+	// Hold makes stored volumes wait for the operator after a start.
+	Hold bool `yaml:"hold"`
+
 	RequireEncryption bool   `yaml:"require_encryption"`
 	ContentCheck      string `yaml:"content_check"`
 }

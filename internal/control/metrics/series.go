@@ -11,7 +11,7 @@ import (
 
 var (
 	deviceStates = []string{"waiting", "connected", "active", "failed"}
-	volumeStates = []string{"online", "degraded", "offline", "locked", "detaching"}
+	volumeStates = []string{"online", "degraded", "offline", "locked", "detaching", "lost", "held"}
 
 	buildInfo   = describe("build_info", "version kernel", "The release, and the AES-XTS code chosen for this CPU.")
 	deviceCount = describe("devices", "", "Devices.")

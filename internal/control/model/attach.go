@@ -140,7 +140,7 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 	undo.add(v.intents.Remove)
 	limited, cancel := context.WithTimeout(ctx, m.config.Volumes.AttachTimeout)
 	defer cancel()
-	opened, err := m.parts.Fabric.Attach(limited, m.remoteSpec(v, v.record, wanted.connection))
+	opened, err := m.parts.Fabric.Attach(limited, wanted.claiming(m.remoteSpec(v, v.record, wanted.connection)))
 	if err != nil {
 		return nil, Errorf(attachErrorKind(ctx, err), "attach volume %s: %v", wanted.id, err)
 	}
@@ -164,7 +164,8 @@ func attachErrorKind(ctx context.Context, err error) Kind {
 		return PermissionDenied
 	case errors.Is(err, remote.ErrNotFound):
 		return NotFound
-	case errors.Is(err, remote.ErrUnsupported), errors.Is(err, remote.ErrChanged), errors.Is(err, remote.ErrLastPath):
+	case errors.Is(err, remote.ErrUnsupported), errors.Is(err, remote.ErrChanged), errors.Is(err, remote.ErrLastPath),
+		errors.Is(err, remote.ErrReserved):
 		return FailedPrecondition
 	case errors.Is(err, remote.ErrUnreachable):
 		return Unreachable

@@ -14,6 +14,7 @@ var (
 		remote.Connecting: npidv1.VolumeState_VOLUME_STATE_OFFLINE,
 		remote.Online:     npidv1.VolumeState_VOLUME_STATE_ONLINE,
 		remote.Degraded:   npidv1.VolumeState_VOLUME_STATE_DEGRADED,
+		remote.Lost:       npidv1.VolumeState_VOLUME_STATE_LOST,
 		remote.Offline:    npidv1.VolumeState_VOLUME_STATE_OFFLINE,
 	}
 	pathStates = map[remote.PathState]npidv1.PathState{
@@ -88,6 +89,7 @@ func (m *Model) inspectVolume(v *volume) (*npidv1.Volume, remote.Status) {
 	if record.Detaching {
 		message.State, message.LastError = npidv1.VolumeState_VOLUME_STATE_DETACHING, textOf(problem)
 	}
+	m.describeOwnership(&now, message)
 	for _, path := range fabric.Paths {
 		message.Paths = append(message.Paths, describePath(path))
 	}

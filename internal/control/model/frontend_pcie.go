@@ -88,7 +88,7 @@ func (f *pcieFrontEnd) bootVolumeReady() bool {
 	}
 	for _, v := range f.model.volumesOf(d) {
 		switch described := f.model.describeVolume(v); described.State {
-		case npidv1.VolumeState_VOLUME_STATE_LOCKED, npidv1.VolumeState_VOLUME_STATE_DETACHING: // The host does not see it.
+		case npidv1.VolumeState_VOLUME_STATE_LOCKED, npidv1.VolumeState_VOLUME_STATE_HELD, npidv1.VolumeState_VOLUME_STATE_DETACHING: // The host does not see it.
 		case npidv1.VolumeState_VOLUME_STATE_ONLINE, npidv1.VolumeState_VOLUME_STATE_DEGRADED:
 			return described.Fences == 0
 		default:

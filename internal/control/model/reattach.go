@@ -35,7 +35,7 @@ func (m *Model) repeatAttach(v *volume, deviceName string, wanted *Attachment) e
 	case conflicts(want.Encryption.GetLayout(), have.Encryption.GetLayout()):
 		return Errorf(Invalid, "volume %s is attached with the tweak layout %s", v.id, layouts[have.Encryption.Layout])
 	}
-	if err := v.checkKey(wanted.key); err != nil {
+	if err := cmp.Or(v.checkKey(wanted.key), v.checkRepeatable()); err != nil {
 		return err
 	}
 	if !wanted.KeepSettings && !satisfies(v.record, want) {
@@ -59,7 +59,7 @@ func conflicts[T comparable](asked, have T) bool { return cmp.Or(asked, have) !=
 // satisfies reports whether a volume has every setting that is set in asked. The order of addresses does not matter.
 func satisfies(record store.Volume, asked *npidv1.VolumeSpec) bool {
 	have := proto.CloneOf(record.Spec)
-	have.Connection.Subnqn = record.Remote.SubNQN
+	have.Connection.Subnqn, have.Exclusive = record.Remote.SubNQN, new(have.GetExclusive())
 	merged := proto.CloneOf(have)
 	proto.Merge(merged, asked)
 	merged.Connection.Paths, merged.Connection.Discovery = have.Connection.Paths, have.Connection.Discovery // Merge appends.

@@ -48,6 +48,7 @@ func (m *Model) restoreDevice(d *device, adopted bool) {
 func (m *Model) restoreVolume(v *volume, adopted bool) {
 	unlock, _ := m.lock(m.ctx, v.id) // Nobody can close the model yet.
 	defer unlock()
+	m.holdAtStart(v, adopted)
 	secrets, err := m.parts.Store.Unseal(v.record.Spec.Id, v.record.Sealed)
 	if err == nil && v.record.Spec.Encryption != nil && secrets.Key == "" && (v.record.Detaching || !m.inheritKey(v, &secrets)) {
 		err = errNoKey

@@ -44,6 +44,10 @@ func (m *Model) reopen(v *volume, with credentials) error {
 	if err := v.checkKey(with.key); err != nil {
 		return err
 	}
+	if v.record.Held {
+		m.publish(func() { v.whenReleased = &with })
+		return nil
+	}
 	opened, err := m.parts.Fabric.Restore(m.remoteSpec(v, v.record, with.connection), v.record.Remote, false)
 	if err != nil {
 		return Errorf(Internal, "open volume %s: %v", v.id, err)

@@ -27,6 +27,8 @@ type volume struct {
 	stack   *stack // nil while it is locked
 	problem error  // why it is locked, or what holds its detach up
 
+	whenReleased *credentials // what a held volume will be opened with, once it has its key
+
 	content    contentFinding
 	keyWarning string // why its key service could not unlock it again
 }
@@ -47,7 +49,7 @@ func (m *Model) remoteSpec(v *volume, record store.Volume, own config.Connection
 		FlushInterval: m.config.Volumes.FlushInterval, FailFlushAfterLoss: m.config.Volumes.FailFlushAfterLoss,
 		Settings: func(target remote.Target) remote.Settings { return m.config.Fabric.Settings(target, own) },
 		Changed:  func(opened *remote.Volume) { m.remoteChanged(v, opened) },
-		Intents:  v.intents,
+		Intents:  v.intents, Exclusive: m.exclusiveOf(record.Spec),
 	}
 }
 

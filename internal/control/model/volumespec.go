@@ -64,6 +64,8 @@ type Attachment struct {
 	secrets store.Secrets
 	pin     string // how the key's check value must start
 	credentials
+
+	takeOver, incoming bool
 }
 
 func (a *Attachment) hasAddress() bool {
@@ -107,7 +109,7 @@ func (m *Model) NewAttachment(request *npidv1.VolumeSpec) (*Attachment, error) {
 	}
 	a.asked = proto.CloneOf(spec)
 	spec.Deallocate = cmp.Or(spec.Deallocate, new(m.config.Volumes.Deallocate))
-	if err := cmp.Or(m.completeConnection(spec.Connection), m.completeEncryption(spec.Encryption)); err != nil {
+	if err := cmp.Or(m.completeExclusive(a), m.completeConnection(spec.Connection), m.completeEncryption(spec.Encryption)); err != nil {
 		return nil, err
 	}
 	if spec.Encryption.GetKeyRef() != "" {

@@ -62,6 +62,9 @@ type Volume struct {
 	// Origin names the [Object] that it was attached for, if any.
 	Origin string `json:"origin,omitempty"`
 
+	// Held is set for a volume that waits for the operator before it connects.
+	Held bool `json:"held,omitempty"`
+
 	// Detaching is set for a volume that its host has lost, but whose writes may yet land.
 	Detaching bool `json:"detaching,omitempty"`
 }

@@ -84,6 +84,7 @@ func (a *app) addAttachFlags(cmd *cobra.Command) *attachFlags {
 	enumFlag(cmd, &o.encryption.Layout, "layout", "tweak layout")
 	enumFlag(cmd, &o.encryption.KeyStorage, "key-storage", "how the daemon keeps the key")
 	f.BoolVar(&o.spec.ReadOnly, "read-only", false, "refuse writes")
+	exclusiveFlags(cmd, o.spec)
 	switchFlag(cmd, &o.spec.Deallocate, "deallocate", "pass deallocations on, which shows the target what is unused")
 
 	switchFlag(cmd, &c.HeaderDigest, "header-digest", "check headers with CRC-32C; =false turns it off")

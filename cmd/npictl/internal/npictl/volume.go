@@ -17,6 +17,7 @@ func (a *app) volumeCommand() *cobra.Command {
 	return group("volume", "Attach, list, change and detach remote volumes",
 		a.attachCommand(), a.listVolumesCommand(), a.updateCommand(id), a.unlockCommand(id), a.newKeyCommand(),
 		a.leaf(&cobra.Command{Use: "rescan VOLUME", Short: "Ask the target for a volume's size now, and tell the host"}, id, a.rescanVolume),
+		a.leaf(&cobra.Command{Use: "release VOLUME", Short: "Connect a held volume, and show it to its host"}, id, a.releaseVolume),
 		a.leaf(&cobra.Command{Use: "show VOLUME", Aliases: []string{"get"}, Short: "Describe a volume and its paths"}, id, a.showVolume),
 		a.leaf(&cobra.Command{
 			Use: "detach VOLUME", SuggestFor: []string{"delete", "rm", "remove"},
@@ -72,7 +73,8 @@ func cipher(v *npidv1.Volume) string {
 }
 
 func summarizeVolume(v *npidv1.Volume) string {
-	return list(word(v.GetState()), volumeSize(v), cipher(v), when(v.GetSpec().GetReadOnly(), "read-only"), fenceNote(v))
+	return list(word(v.GetState()), volumeSize(v), cipher(v), when(v.GetSpec().GetReadOnly(), "read-only"),
+		when(v.GetSpec().GetExclusive(), "exclusive"), fenceNote(v))
 }
 
 func fenceNote(v *npidv1.Volume) string {
@@ -137,6 +139,7 @@ func describeVolume(v *npidv1.Volume) *table {
 	}
 	t.field("Size", list(volumeSize(v), fmt.Sprintf("%d blocks of %d bytes", v.GetBlocks(), v.GetBlockBytes())))
 	t.field("Access", list(cmp.Or(when(spec.GetReadOnly(), "read-only"), "read-write"), when(spec.GetDeallocate(), "deallocate")))
+	t.field("Exclusive", describeReservation(v))
 	if e := spec.GetEncryption(); e != nil {
 		t.field("Encryption", list(cipher(v), "layout "+word(e.GetLayout()), "key storage "+word(e.GetKeyStorage())))
 		t.field("Key reference", e.GetKeyRef())
