@@ -34,6 +34,6 @@ func newRootCommand() *cobra.Command {
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
-	root.AddCommand(newDemoCommand(), newServeCommand(), newCheckConfigCommand(), newTargetCommand())
+	root.AddCommand(newDemoCommand(), newServeCommand(), newCheckConfigCommand(), newTargetCommand(), newStateCommand(), newInstallCommand())
 	return root
 }

@@ -56,8 +56,9 @@ func (m *Model) Discover(ctx context.Context, connection *npidv1.Connection) ([]
 // searchSpec is enough to look for a volume, and not to open it.
 func (m *Model) searchSpec(wanted *Attachment) remote.Spec {
 	c := wanted.spec.Connection
+	moved, _ := uuid.Parse(wanted.spec.RemoteId) // zero if there is none
 	return remote.Spec{
-		ID: wanted.id, HostNQN: c.Hostnqn, SubNQN: c.Subnqn, Discovery: endpoints(c.Discovery), Paths: endpoints(c.Paths),
+		ID: cmp.Or(moved, wanted.id), HostNQN: c.Hostnqn, SubNQN: c.Subnqn, Discovery: endpoints(c.Discovery), Paths: endpoints(c.Paths),
 		Settings: func(target remote.Target) remote.Settings { return m.config.Fabric.Settings(target, wanted.connection) },
 	}
 }

@@ -55,7 +55,11 @@ func (m *Model) describeSecrets(v *volume, message *npidv1.Volume) {
 	var record store.Volume
 	m.read(func() { record = v.record })
 	files := map[string]string{}
-	if e := record.Spec.Encryption; e != nil && e.KeyRef == "" {
+	switch e := record.Spec.Encryption; {
+	case e == nil, e.KeyRef != "":
+	case e.Luks2 != nil:
+		files["encryption.luks2.passphrase"] = ""
+	default:
 		files["encryption.key"] = ""
 	}
 	if c := record.Spec.Connection; c.GetAuthentication() != nil || c.GetTls() != nil {
@@ -66,5 +70,8 @@ func (m *Model) describeSecrets(v *volume, message *npidv1.Volume) {
 			}
 		}
 	}
-	message.SecretFiles = overlay(files, record.SecretFiles)
+	for field := range files {
+		files[field] = record.SecretFiles[field]
+	}
+	message.SecretFiles = files
 }

@@ -13,6 +13,7 @@ import (
 // secretFlags has the flag that names each secret's file, by the path of its field in a volume's spec.
 var secretFlags = map[string]string{
 	"encryption.key":                              "key-file",
+	"encryption.luks2.passphrase":                 "passphrase-file",
 	"connection.authentication.host_secret":       "host-secret-file",
 	"connection.authentication.controller_secret": "controller-secret-file",
 	"connection.tls.key":                          "tls-key-file",
