@@ -12,6 +12,10 @@ import (
 
 	"github.com/npid-project/npid/internal/control/config"
 	"github.com/npid-project/npid/internal/daemon/daemontest"
+	"github.com/npid-project/npid/internal/host/hosttest"
+	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/nvmf"
+	"github.com/npid-project/npid/nvmf/tcptarget"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
@@ -107,6 +111,29 @@ func TestContentCheckWarnsOrRefuses(t *testing.T) {
 	r.Config.Volumes.ContentCheck = config.ContentRefuse
 	wantRefusal(t, attach(t, r.Start(), r.Volume(1)), codes.FailedPrecondition, "LUKS header")
 	must(t, attach(t, r, withoutKey(r.Volume(1))))
+}
+
+func TestContentCheckGivesUpOnATargetThatHoldsReads(t *testing.T) {
+	t.Parallel()
+	slow := hosttest.Start(t, hosttest.Config{}).Volume
+	r := daemontest.New(t, 1)
+	subsystem, err := nvmf.NewSubsystem(nvmf.SubsystemConfig{NQN: r.Target.NQN() + "-slow"})
+	must(t, err)
+	must(t, subsystem.AddNamespace(1, slow.UUID, slow.Gate))
+	must(t, r.Target.Server.AddSubsystem(subsystem, tcptarget.Access{AnyHost: true}))
+	r.IDs[0] = slow.UUID
+	slow.Gate.Hold()
+	defer slow.Gate.Release()
+
+	log := captureLog(r)
+	if got := warningsOf(t, r.Start(), r.Volume(0)); got != "" || !strings.Contains(log.String(), "without a check of its content") {
+		t.Errorf("the warnings are %q, and the log is:\n%s", got, log)
+	}
+	r.Stop()
+	slow.Gate.Release()
+	slow.Gate.Fail(nvme.UnrecoveredReadError)
+	r.Config.Volumes.ContentCheck = config.ContentRefuse
+	wantRefusal(t, attach(t, r.Start(), r.Volume(0)), codes.Unavailable, "cannot read its first blocks")
 }
 
 func TestRequiredEncryptionSparesAttachedVolumes(t *testing.T) {
