@@ -13,7 +13,7 @@ import (
 // says; with none the PRPs stay as given. A status other than success is an nvme.StatusError.
 func (c *Controller) Admin(ctx context.Context, command nvme.Command, data []byte) (nvme.Completion, error) {
 	if c.admin == nil {
-		return nvme.Completion{}, errDisabled
+		return nvme.Completion{}, c.errNoAdminQueue()
 	}
 	return c.admin.do(ctx, command, data)
 }
@@ -22,7 +22,7 @@ func (c *Controller) Admin(ctx context.Context, command nvme.Command, data []byt
 // Asynchronous Event Request may then be waited for without any timeout.
 func (c *Controller) StartAdmin(ctx context.Context, command nvme.Command) (*Pending, error) {
 	if c.admin == nil {
-		return nil, errDisabled
+		return nil, c.errNoAdminQueue()
 	}
 	p, err := c.admin.start(ctx, command, nil)
 	if err == nil {
@@ -65,6 +65,9 @@ func (c *Controller) SMART(ctx context.Context) (log nvme.SMARTLog, err error) {
 
 // ActiveNamespaces returns the IDs of the namespaces, in order.
 func (c *Controller) ActiveNamespaces(ctx context.Context) (ids []uint32, err error) {
+	if c.virtio != nil {
+		return []uint32{1}, nil
+	}
 	var page [nvme.IdentifyBytes / 4]uint32
 	if err := c.identify(ctx, nvme.CNSActiveNamespaces, 0, &page); err != nil {
 		return nil, err
@@ -99,6 +102,9 @@ func (ns *Namespace) Command(opcode uint8, lba uint64, blocks int) nvme.Command 
 
 // Namespace identifies an active namespace. ID 0 means the first.
 func (c *Controller) Namespace(ctx context.Context, id uint32) (*Namespace, error) {
+	if c.virtio != nil {
+		return c.virtio.namespace(id)
+	}
 	if id == 0 {
 		ids, err := c.ActiveNamespaces(ctx)
 		if err != nil {

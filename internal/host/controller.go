@@ -21,6 +21,7 @@ const (
 type Controller struct {
 	options   Options
 	transport transport
+	virtio    *virtioTransport // nil for NVMe
 	offer     *resources
 	arena     *arena
 	closing   sync.Once
@@ -38,11 +39,15 @@ type Controller struct {
 }
 
 // Open attaches to a function and enables its controller. The path is a
-// vfio-user socket, a window, or the directory that holds either.
+// vfio-user socket, a window, a vhost-user socket whose name starts with
+// "vhost", or the directory that holds one of them.
 func Open(ctx context.Context, path string, options Options) (*Controller, error) {
 	options.MemoryBytes = cmp.Or(options.MemoryBytes, defaultMemoryBytes)
 	options.Timeout = cmp.Or(options.Timeout, defaultTimeout)
 	options.Poll = options.Poll || options.Doorbells == DoorbellsMapped
+	if socket, ok := virtioSocket(path); ok {
+		return openVirtio(ctx, socket, options)
+	}
 	l, err := dial(ctx, path, options)
 	if err != nil {
 		return nil, fmt.Errorf("attach to %s: %w", path, err)
@@ -173,6 +178,9 @@ func (c *Controller) Shutdown(ctx context.Context) error {
 // Close shuts an enabled controller down, and detaches whether or not that works.
 func (c *Controller) Close(ctx context.Context) error {
 	defer c.Abandon()
+	if c.virtio != nil {
+		return c.closeVirtqueues(ctx)
+	}
 	if c.admin == nil {
 		return nil
 	}

@@ -14,6 +14,9 @@
 //   - [SubmissionRing], [CompletionRing] and the registers check nothing, and
 //     are for tests that need an odd or misbehaving host.
 //
+// It also drives a virtio-blk device over vhost-user. That has one namespace and no admin commands or registers,
+// and a Queue turns each I/O command into a virtio request.
+//
 // A Controller owns all DMA memory. Stop using its queues, disks and buffers
 // before closing it, and its queues and disks before disabling or resetting it.
 package host

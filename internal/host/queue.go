@@ -31,6 +31,7 @@ type Queue struct {
 	CQ *CompletionRing
 
 	controller *Controller
+	virtio     *virtqueue // nil for NVMe; with it there is no SQ, and CQ only waits
 	memory     Buffer
 	lists      Buffer
 	slots      []slot
@@ -76,6 +77,9 @@ func (c *Controller) NewQueue(ctx context.Context, depth int) (*Queue, error) {
 	if int(id) > c.maxQueues {
 		return nil, fmt.Errorf("the controller allows only %d I/O queues", c.maxQueues)
 	}
+	if c.virtio != nil {
+		return c.newVirtqueue(id, depth)
+	}
 	q, err := c.allocQueue(ctx, id, depth)
 	if err != nil {
 		return nil, err
@@ -92,11 +96,14 @@ func (c *Controller) NewQueue(ctx context.Context, depth int) (*Queue, error) {
 
 // Close deletes the queue. Once it succeeds, the controller has let go of the buffers of outstanding commands.
 func (q *Queue) Close(ctx context.Context) error {
-	c, id := q.controller, q.SQ.ID
+	c, id := q.controller, q.CQ.ID
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.queues[id] != q {
 		return nil // A reset has taken it.
+	}
+	if q.virtio != nil {
+		return q.closeVirtqueue()
 	}
 	for _, opcode := range []uint8{nvme.AdminDeleteSQ, nvme.AdminDeleteCQ} {
 		if _, err := c.Admin(ctx, nvme.Command{Opcode: opcode, CDW10: uint32(id)}, nil); err != nil {
@@ -112,7 +119,12 @@ func (q *Queue) Close(ctx context.Context) error {
 func (q *Queue) Outstanding() int { return len(q.slots) - len(q.free) }
 
 // Traps counts the doorbell writes that needed a message to the device.
-func (q *Queue) Traps() uint64 { return q.SQ.doorbell.traps + q.CQ.doorbell.traps }
+func (q *Queue) Traps() uint64 {
+	if q.virtio != nil {
+		return q.virtio.ring.Kicks
+	}
+	return q.SQ.doorbell.traps + q.CQ.doorbell.traps
+}
 
 // Full reports whether Submit must wait for a completion.
 func (q *Queue) Full() bool { return len(q.free) == 0 }
@@ -125,6 +137,10 @@ func (q *Queue) Submit(command *nvme.Command, data Buffer, tag int) (cid uint16)
 	q.free = q.free[:len(q.free)-1]
 	s := &q.slots[index]
 	s.tag, s.busy = tag, true
+	if q.virtio != nil {
+		q.virtio.submit(index, command, data)
+		return index
+	}
 	s.cid += q.cidStep
 	if s.cid == 0xffff { // The error log uses this value for "no command".
 		s.cid += q.cidStep
@@ -154,11 +170,20 @@ func (q *Queue) secondPRP(index int, data Buffer) uint64 {
 }
 
 // Ring shows the controller all that was submitted, with at most one doorbell write.
-func (q *Queue) Ring() { q.SQ.Ring() }
+func (q *Queue) Ring() {
+	if q.virtio != nil {
+		q.virtio.ring.Kick()
+	} else {
+		q.SQ.Ring()
+	}
+}
 
 // Poll calls done for each completion that has arrived, and returns how many had. It does not wait. done may
 // submit. After an error the queue cannot be used.
 func (q *Queue) Poll(done func(tag int, completion nvme.Completion)) (n int, err error) {
+	if q.virtio != nil {
+		return q.pollVirtqueue(done)
+	}
 	for q.err == nil {
 		completion, ok := q.CQ.Pop()
 		if !ok {

@@ -120,6 +120,7 @@ type CompletionRing struct {
 	phase      uint32
 	doorbell   doorbell
 	interrupts bool
+	virtio     *virtqueue // if set, the ring is only for Ready, Wait and EventFD
 }
 
 // NewCompletionRing clears memory and lays a ring over it. The ring is polled until RouteInterrupt.
@@ -145,6 +146,9 @@ func (r *CompletionRing) CreateCommand() nvme.Command {
 
 // Ready reports whether there is an entry to pop.
 func (r *CompletionRing) Ready() bool {
+	if r.virtio != nil {
+		return r.virtio.ring.Ready()
+	}
 	lastDword := (*uint32)(unsafe.Pointer(&r.entries[r.head].CID))
 	return atomic.LoadUint32(lastDword)>>16&1 == r.phase
 }

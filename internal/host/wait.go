@@ -42,6 +42,9 @@ func (r *CompletionRing) RouteInterrupt(ctx context.Context) error {
 
 // EventFD returns the descriptor that a vfio-user device signals for this ring, for a caller with an event loop of its own.
 func (r *CompletionRing) EventFD() (fd int, ok bool) {
+	if r.virtio != nil {
+		return r.virtio.ring.CallFD, r.interrupts
+	}
 	tr, ok := r.controller.transport.(*vfioTransport)
 	if !ok || !r.interrupts {
 		return 0, false
