@@ -32,8 +32,6 @@ func (m *Model) RegisterAgent(server grpc.ServiceRegistrar) {
 	smapb.RegisterStorageManagementAgentServer(server, &agent{model: m.inner()})
 }
 
-const noVirtioBlk = "npid has no virtio-blk devices; use nvme or nvmf_tcp"
-
 func (a *agent) CreateDevice(ctx context.Context, r *smapb.CreateDeviceRequest) (*smapb.CreateDeviceResponse, error) {
 	spec, err := a.deviceSpec(r)
 	var wanted *model.Attachment
@@ -55,7 +53,7 @@ func (a *agent) DeleteDevice(ctx context.Context, r *smapb.DeleteDeviceRequest) 
 	if err != nil {
 		return nil, err
 	}
-	return &smapb.DeleteDeviceResponse{}, a.model.DeleteDevice(ctx, name)
+	return &smapb.DeleteDeviceResponse{}, a.model.ReleaseDevice(ctx, name)
 }
 
 func (a *agent) AttachVolume(ctx context.Context, r *smapb.AttachVolumeRequest) (*smapb.AttachVolumeResponse, error) {
@@ -112,13 +110,11 @@ func (a *agent) SetQos(ctx context.Context, r *smapb.SetQosRequest) (*smapb.SetQ
 
 func (*agent) GetQosCapabilities(_ context.Context, r *smapb.GetQosCapabilitiesRequest) (*smapb.GetQosCapabilitiesResponse, error) {
 	switch r.DeviceType {
-	case smapb.DeviceType_DEVICE_TYPE_NVME, smapb.DeviceType_DEVICE_TYPE_NVMF_TCP:
+	case smapb.DeviceType_DEVICE_TYPE_NVME, smapb.DeviceType_DEVICE_TYPE_VIRTIO_BLK, smapb.DeviceType_DEVICE_TYPE_NVMF_TCP:
 		all := &smapb.GetQosCapabilitiesResponse_QosCapabilities{
 			RdIops: true, WrIops: true, RwIops: true, RdBandwidth: true, WrBandwidth: true, RwBandwidth: true,
 		}
 		return &smapb.GetQosCapabilitiesResponse{MaxDeviceCaps: all, MaxVolumeCaps: all}, nil
-	case smapb.DeviceType_DEVICE_TYPE_VIRTIO_BLK:
-		return nil, model.Invalidf("device_type", noVirtioBlk)
 	}
-	return nil, model.Invalidf("device_type", "want DEVICE_TYPE_NVME or DEVICE_TYPE_NVMF_TCP")
+	return nil, model.Invalidf("device_type", "want DEVICE_TYPE_NVME, DEVICE_TYPE_VIRTIO_BLK or DEVICE_TYPE_NVMF_TCP")
 }

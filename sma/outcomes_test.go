@@ -21,7 +21,7 @@ func TestOutcomes(t *testing.T) {
 	drive, empty, export := r.create(nvmeDevice(0, 0, r.parameters(encrypted))), r.create(nvmeDevice(1, 0, nil)), r.create(tcpDevice(nil))
 	must(t, r.attach(drive, r.parameters(plain, plaintext)))
 	attachedID, freeID := r.parameters(encrypted).VolumeId, r.parameters(free).VolumeId
-	const absentDrive, absentExport, foreign = "nvme:pf9vf0", "nvmf-tcp:nqn.2026-01.example:absent", "virtio_blk:sma-0"
+	const absentDrive, absentExport, foreign = "nvme:pf9vf0", "nvmf-tcp:nqn.2026-01.example:absent", "scsi:sma-0"
 	dead, taken := hangingUp(t), endpoint(listen(t).Addr().String())
 
 	type (
@@ -49,7 +49,7 @@ func TestOutcomes(t *testing.T) {
 		}
 	}
 	unknownID := func(v *volume) { v.VolumeId = bytes.Repeat([]byte{7}, 16) }
-	virtio := &smapb.CreateDeviceRequest{Params: &smapb.CreateDeviceRequest_VirtioBlk{VirtioBlk: &virtioblkpb.DeviceParameters{}}}
+	virtio := &smapb.CreateDeviceRequest{Params: &smapb.CreateDeviceRequest_VirtioBlk{VirtioBlk: &virtioblkpb.DeviceParameters{VirtualId: 1}}}
 
 	outcomes := []struct {
 		name  string
@@ -61,7 +61,7 @@ func TestOutcomes(t *testing.T) {
 		{"create again with its volume", create(nvmeDevice(0, 0, r.parameters(encrypted))), codes.OK, ""},
 		{"create export again", create(tcpDevice(nil)), codes.OK, ""},
 		{"create without params", create(&smapb.CreateDeviceRequest{}), codes.InvalidArgument, "params"},
-		{"create virtio-blk", create(virtio), codes.InvalidArgument, "virtio-blk"},
+		{"create a virtual virtio-blk function", create(virtio), codes.InvalidArgument, "virtual_id"},
 		{"create physical_id too high", create(nvmeDevice(1<<16, 0, nil)), codes.InvalidArgument, "nvme.physical_id"},
 		{"create virtual_id too high", create(nvmeDevice(0, 1<<16, nil)), codes.InvalidArgument, "nvme.virtual_id"},
 		{"create with another's volume", create(nvmeDevice(2, 0, r.parameters(encrypted))), codes.AlreadyExists, "pf0vf0"},
@@ -137,7 +137,7 @@ func TestOutcomes(t *testing.T) {
 
 		{"capabilities of no type", capabilities(0), codes.InvalidArgument, "device_type"},
 		{"capabilities of an unknown type", capabilities(9), codes.InvalidArgument, "device_type"},
-		{"capabilities of virtio-blk", capabilities(smapb.DeviceType_DEVICE_TYPE_VIRTIO_BLK), codes.InvalidArgument, "virtio-blk"},
+		{"capabilities of virtio-blk", capabilities(smapb.DeviceType_DEVICE_TYPE_VIRTIO_BLK), codes.OK, ""},
 	}
 
 	disk, err := r.Host(r.device(drive)).OpenDisk(t.Context(), 1)

@@ -24,9 +24,12 @@ func (a *agent) deviceSpec(r *smapb.CreateDeviceRequest) (*model.DeviceRequest, 
 	case *smapb.CreateDeviceRequest_NvmfTcp:
 		return exportSpec(params.NvmfTcp)
 	case *smapb.CreateDeviceRequest_VirtioBlk:
-		return nil, model.Invalidf("virtio_blk", noVirtioBlk)
+		if params.VirtioBlk.GetVirtualId() != 0 {
+			return nil, model.Invalidf("virtio_blk.virtual_id", "must be 0")
+		}
+		return a.model.VirtioDevice("virtio_blk", &npidv1.VirtioBlkSpec{PhysicalId: params.VirtioBlk.GetPhysicalId()})
 	}
-	return nil, model.Invalidf("params", "want nvme or nvmf_tcp")
+	return nil, model.Invalidf("params", "want nvme, virtio_blk or nvmf_tcp")
 }
 
 func exportSpec(p *nvmftcppb.DeviceParameters) (*model.DeviceRequest, error) {

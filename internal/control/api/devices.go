@@ -14,8 +14,10 @@ func (c *control) deviceSpec(spec *npidv1.DeviceSpec) (*model.DeviceRequest, err
 		return c.model.PCIeDevice("spec.pcie", spec.GetPcie())
 	case spec.GetTcp() != nil:
 		return model.TCPDevice("spec.tcp", spec.GetTcp())
+	case spec.GetVirtioBlk() != nil:
+		return c.model.VirtioDevice("spec.virtio_blk", spec.GetVirtioBlk())
 	}
-	return nil, model.Invalidf("spec", "want pcie or tcp")
+	return nil, model.Invalidf("spec", "want pcie, virtio_blk or tcp")
 }
 
 func (c *control) CreateDevice(ctx context.Context, r *npidv1.CreateDeviceRequest) (*npidv1.CreateDeviceResponse, error) {

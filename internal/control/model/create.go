@@ -86,9 +86,13 @@ func (m *Model) addDevice(request *DeviceRequest, fresh *volume) (*device, error
 	}
 	undo.add(m.deviceQuota.give)
 	id := uuid.New()
+	nqn, serial := uuidNQNPrefix+id.String(), fmt.Sprintf("%X", id[:10])
+	if kindNamed(request.name).isItsVolume {
+		nqn, serial = "", ""
+	}
 	d, err := m.newDevice(store.Device{
 		Name: request.name, Spec: kindNamed(request.name).withDefaults(m, request.spec), Labels: maps.Clone(request.Labels),
-		NQN: cmp.Or(request.NQN, uuidNQNPrefix+id.String()), Serial: cmp.Or(request.Serial, fmt.Sprintf("%X", id[:10])),
+		NQN: cmp.Or(request.NQN, nqn), Serial: cmp.Or(request.Serial, serial),
 		Model: request.Model, Origin: request.Origin,
 	})
 	if err != nil {
@@ -156,11 +160,15 @@ func (m *Model) install(d *device, record store.Device, fresh *volume, undoDevic
 	}
 	return m.commitThen(do, undo, func() error {
 		// Not the caller's deadline: QEMU would finish a plug that we had walked away from.
-		if err := d.plug(m.ctx); err != nil {
-			return err
+		if fresh == nil || !d.kind.isItsVolume {
+			if err := d.plug(m.ctx); err != nil {
+				return err
+			}
 		}
 		if fresh != nil {
-			m.expose(fresh)
+			if err := m.exposeNew(fresh); err != nil {
+				return err
+			}
 		}
 		m.publish(func() {
 			if d.record, m.devices[d.name] = record, d; fresh != nil {

@@ -63,7 +63,7 @@ func (f *pcieFrontEnd) unplug(ctx context.Context) error {
 // watchGuestMemory leaves QEMU's monitor alone while no device is plugged in.
 func (m *Model) watchGuestMemory() {
 	plugged := func(d *device) (is bool) {
-		m.read(func() { is = m.hotPlugs(d.record.Spec.GetPcie()) })
+		m.read(func() { is = m.hotPlugs(d.record.Spec.GetPcie()) || d.kind == &virtioKind })
 		return is
 	}
 	for running := m.qemu != nil; running; running = m.sleep(memoryCheckPeriod) {

@@ -29,6 +29,8 @@ func (r *DeviceRequest) check() error {
 		return Invalidf("nqn", "%v", err)
 	case r.NQN == nvme.DiscoveryNQN:
 		return Invalidf("nqn", "that is the discovery service's name")
+	case r.spec.GetVirtioBlk() != nil:
+		return Invalidf("nqn", "a virtio-blk device has none")
 	case r.spec.GetTcp() != nil && r.NQN != r.name:
 		return Invalidf("nqn", "a TCP subsystem's NQN is its subnqn")
 	}

@@ -43,6 +43,10 @@ func (m *Model) chooseNSID(d *device, id uuid.UUID, wanted uint32) (uint32, erro
 		return used && last.ID != id && known.has(nsid)
 	}
 	switch {
+	case d.kind.isItsVolume && d.volumes[1] == nil && unseen(1):
+		return 0, Errorf(FailedPrecondition, "the host of device %s still takes it for volume %s; unplug it there first", d.name, former[1].ID)
+	case d.kind.isItsVolume && d.volumes[1] == nil && wanted <= 1:
+		return 1, nil
 	case wanted == 0:
 	case wanted > most:
 		return 0, Invalidf("nsid", "the highest is %d", most)

@@ -29,9 +29,10 @@ func (a *app) deviceCommand() *cobra.Command {
 func (a *app) createDeviceCommand() *cobra.Command {
 	pcie, tcp := &npidv1.PcieSpec{}, &npidv1.TcpSpec{}
 	cmd := &cobra.Command{
-		Use: "create DEVICE", Aliases: []string{"add"}, Short: "Create a PCIe function or an NVMe/TCP subsystem",
-		Long: "Create a device. A name like pf0vf1 makes that PCIe function; an NQN makes an NVMe/TCP subsystem.",
+		Use: "create DEVICE", Aliases: []string{"add"}, Short: "Create a PCIe function, a virtio-blk disk or an NVMe/TCP subsystem",
+		Long: "Create a device. A name like pf0vf1 makes that PCIe function, virtio0 a virtio-blk disk, and an NQN an NVMe/TCP subsystem.",
 		Example: `  npictl device create pf0vf1 --max-queues 4
+  npictl device create virtio0 --owner libvirt-qemu
   npictl device create nqn.2026-01.com.example:vm1 --listen 127.0.0.1:4421 --allow-any-host`,
 	}
 	f := cmd.Flags()
@@ -50,7 +51,7 @@ func (a *app) createDeviceCommand() *cobra.Command {
 	f.StringSliceVar(&tcp.Listeners, "listen", nil, "`ip:port` on which the subsystem listens (repeatable)")
 	f.StringArrayVar(&tcp.Hosts, "allow-host", nil, "`NQN` of a host that may connect (repeatable)")
 	f.BoolVar(&tcp.AllowAnyHost, "allow-any-host", false, "let every host connect")
-	return a.leaf(cmd, operand{what: "a name: a function such as pf0vf0, or an NQN"}, func(ctx context.Context, name string) error {
+	return a.leaf(cmd, operand{what: "a name: a function such as pf0vf0, a disk such as virtio0, or an NQN"}, func(ctx context.Context, name string) error {
 		if *outage < 0 {
 			return usagef("--max-outage cannot be negative")
 		}
@@ -90,9 +91,12 @@ func deviceSpec(name string, pcie *npidv1.PcieSpec, tcp *npidv1.TcpSpec) (*npidv
 		tcp.Subnqn = name
 		return &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_Tcp{Tcp: tcp}}, nil
 	}
+	if parts := virtioForm.FindStringSubmatch(name); parts != nil {
+		return virtioSpec(parts[1], pcie, tcp)
+	}
 	parts := functionForm.FindStringSubmatch(name)
 	if parts == nil {
-		return nil, usagef("%q is neither a function, such as pf0vf1, nor an NQN", name)
+		return nil, usagef("%q is neither a function, such as pf0vf1, nor a disk, such as virtio0, nor an NQN", name)
 	}
 	if proto.Size(tcp) > 0 {
 		return nil, usagef("--listen, --allow-host and --allow-any-host are for subsystems, not PCIe functions")
@@ -106,6 +110,9 @@ func deviceSpec(name string, pcie *npidv1.PcieSpec, tcp *npidv1.TcpSpec) (*npidv
 func deviceKind(d *npidv1.Device) string {
 	if d.GetSpec().GetTcp() != nil {
 		return "nvme-tcp"
+	}
+	if d.GetSpec().GetVirtioBlk() != nil {
+		return "virtio-blk"
 	}
 	return word(d.GetSpec().GetPcie().GetTransport())
 }
@@ -166,6 +173,11 @@ func (a *app) showDevice(ctx context.Context, name string) error {
 			t.field("Interrupts", when(pcie.GetInterrupts() != 0, word(pcie.GetInterrupts())))
 			t.field("Owner", pcie.GetOwner())
 			t.field("Group", pcie.GetGroup())
+		}
+		if virtio := d.GetSpec().GetVirtioBlk(); virtio != nil {
+			t.field("Most queues", fmt.Sprint(virtio.GetMaxQueues()))
+			t.field("Owner", virtio.GetOwner())
+			t.field("Group", virtio.GetGroup())
 		}
 		tcp := d.GetSpec().GetTcp()
 		t.field("Hosts", list(when(tcp.GetAllowAnyHost(), "any"), list(tcp.GetHosts()...)))

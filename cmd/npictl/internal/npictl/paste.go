@@ -45,8 +45,8 @@ func (a *app) showDeviceCommand(name operand) *cobra.Command {
 			return err
 		}
 		d := reply.GetDevice()
-		if d.GetSpec().GetPcie().GetTransport() != npidv1.Transport_TRANSPORT_VFIO_USER {
-			return fmt.Errorf("%s is a %s device, and QEMU takes only vfio-user ones", d.GetName(), deviceKind(d))
+		if d.GetSpec().GetVirtioBlk() == nil && d.GetSpec().GetPcie().GetTransport() != npidv1.Transport_TRANSPORT_VFIO_USER {
+			return fmt.Errorf("%s is a %s device, and QEMU takes only vfio-user and virtio-blk ones", d.GetName(), deviceKind(d))
 		}
 		_, err = fmt.Fprintln(a.stdout, render(d, memory))
 		return err
@@ -60,19 +60,27 @@ func driveOf(d *npidv1.Device) qmp.Drive {
 }
 
 func qemuArguments(d *npidv1.Device, memory string) string {
-	return fmt.Sprintf("-m %[1]s -object memory-backend-memfd,id=ram,size=%[1]s,share=on -machine memory-backend=ram \\\n-device %[2]s",
-		memory, driveOf(d).ShellWord())
+	device := "-device " + driveOf(d).ShellWord()
+	if d.GetSpec().GetVirtioBlk() != nil {
+		device = virtioArguments(d)
+	}
+	return fmt.Sprintf("-m %[1]s -object memory-backend-memfd,id=ram,size=%[1]s,share=on -machine memory-backend=ram \\\n%[2]s", memory, device)
 }
 
-func libvirtElements(d *npidv1.Device, _ string) string {
-	var value strings.Builder
-	_ = xml.EscapeText(&value, []byte(driveOf(d).String())) // A Builder cannot fail.
-	// Within single quotes, JSON's double ones can stay readable.
-	return fmt.Sprintf(`<memoryBacking>
+const sharedMemoryElements = `<memoryBacking>
   <source type='memfd'/>
   <access mode='shared'/>
 </memoryBacking>
-<qemu:commandline xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
+`
+
+func libvirtElements(d *npidv1.Device, _ string) string {
+	if d.GetSpec().GetVirtioBlk() != nil {
+		return sharedMemoryElements + virtioElements(d)
+	}
+	var value strings.Builder
+	_ = xml.EscapeText(&value, []byte(driveOf(d).String())) // A Builder cannot fail.
+	// Within single quotes, JSON's double ones can stay readable.
+	return sharedMemoryElements + fmt.Sprintf(`<qemu:commandline xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
   <qemu:arg value='-device'/>
   <qemu:arg value='%s'/>
 </qemu:commandline>`, strings.ReplaceAll(value.String(), "&#34;", `"`))
