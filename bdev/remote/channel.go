@@ -111,7 +111,7 @@ func (c *channel) Submit(r *bdev.Request) {
 	r.Holder = t
 	c.tasks.Push(&t.node, t)
 	c.expireBy(t.deadline)
-	if r.Unbounded {
+	if r.Unbounded && r.Replayed {
 		c.fenceReplay(everyBlock)
 	} else if r.Replayed && r.Op.Modifies() {
 		c.fenceReplay(t.remaining())

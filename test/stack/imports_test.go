@@ -24,7 +24,7 @@ var ranks = strings.Fields(`
 	hostmem
 	tcp/pdu tcp/internal/psktls tcp
 	bdev bdev/intent bdev/remote/linkwatch bdev/remote
-	crypto crypto/luks
+	crypto crypto/luks internal/convert
 	nvmf nvmf/tcptarget npi/internal/crash npi npi/vfiouser npi/window vhost
 	internal/control/keyservice internal/control/content
 	internal/control/store internal/control/config internal/control/datapath internal/control/metrics
