@@ -62,7 +62,12 @@ func writeBootSector(t *testing.T, device *npidv1.Device) {
 
 func bootFirmware(t *testing.T, device *npidv1.Device) {
 	t.Helper()
-	qemu := append(vfioUserDevice(device.GetPath()), "-device", "isa-debug-exit,iobase=0xf4")
+	bootFirmwareWith(t, vfioUserDevice(device.GetPath()))
+}
+
+func bootFirmwareWith(t *testing.T, qemu []string) {
+	t.Helper()
+	qemu = append(qemu, "-device", "isa-debug-exit,iobase=0xf4")
 	t.Setenv("GUEST_SECONDS", "90")
 	console, err := exec.Command("bin/qemu", qemu...).CombinedOutput()
 	if exit, ok := errors.AsType[*exec.ExitError](err); !ok || exit.ExitCode() != 85 || !bytes.Contains(console, []byte(greeting)) {
