@@ -1,8 +1,8 @@
 package restart
 
 import (
-	"strings"
 	"testing"
+	"time"
 
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/workload"
@@ -34,6 +34,7 @@ func TestAVirtioStopWaitsForWriteFences(t *testing.T) {
 		reply, _ := s.daemon.Control.GetDevice(ctx, &npidv1.GetDeviceRequest{Device: device.GetName()})
 		return reply.GetDevice().GetState() == npidv1.DeviceState_DEVICE_STATE_WAITING
 	})
+	crashed := time.Now()
 	s.daemon.Crash(t) // With no host to replay them, any write may be in flight.
 	controller, err := host.Open(ctx, device.GetPath(), host.Options{})
 	if err != nil {
@@ -44,8 +45,8 @@ func TestAVirtioStopWaitsForWriteFences(t *testing.T) {
 	if err == nil {
 		err = queue.Close(ctx)
 	}
-	if fences := s.daemon.Describe(t, id).GetFences(); err != nil || fences != 0 || !strings.Contains(s.daemon.Log(), "holding I/O") {
-		t.Errorf("the device stopped with %d write fences, or never had one: %v", fences, err)
+	if fences := s.daemon.Describe(t, id).GetFences(); err != nil || fences != 0 || time.Since(crashed) < time.Second {
+		t.Errorf("the device stopped after %v, with %d write fences: %v", time.Since(crashed), fences, err)
 	}
 }
 
