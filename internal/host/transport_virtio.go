@@ -65,6 +65,16 @@ func openVirtio(ctx context.Context, path string, options Options) (*Controller,
 	}
 	c := newController(tr, options)
 	c.virtio, c.maxQueues, c.capabilities = tr, conn.Queues, virtioMaxDepth
+	copy(c.identity.MN[:], "virtio-blk")
+	if conn.Features&virtio.Discard != 0 {
+		c.identity.ONCS |= nvme.ONCSDatasetManagement
+	}
+	if conn.Features&virtio.Zeroes != 0 {
+		c.identity.ONCS |= nvme.ONCSWriteZeroes
+	}
+	if conn.Features&virtio.Flush != 0 {
+		c.identity.VWC = 1
+	}
 	return c, nil
 }
 
