@@ -69,6 +69,8 @@ func TestVirtioUnderLinux(t *testing.T) {
 		[]func(testing.TB){daemon.Crash, daemon.Upgrade}[i%2](t)
 	}
 	host.awaitWrites(t, "/dev/vda")
+	daemon.UpgradeCold(t) // Nothing is handed over, so QEMU reconnects.
+	host.awaitWrites(t, "/dev/vda")
 	host.run(t, "touch /tmp/stop")
 	wait()
 	host.run(t, "umount /tmp/disk; e2fsck -fn /dev/vda; mount /dev/vda /tmp/disk; cmp /usr/bin/bash /tmp/disk/bash; umount /tmp/disk")
