@@ -48,3 +48,15 @@ func (c *control) SetSecretFiles(ctx context.Context, r *npidv1.SetSecretFilesRe
 	}
 	return &npidv1.SetSecretFilesResponse{}, c.model.NoteSecretFiles(ctx, id, r.SecretFiles)
 }
+
+func (c *control) ListOrigins(context.Context, *npidv1.ListOriginsRequest) (*npidv1.ListOriginsResponse, error) {
+	reply := &npidv1.ListOriginsResponse{Origins: map[string]string{}}
+	devices, volumes := c.model.Origins()
+	for origin, name := range devices {
+		reply.Origins[name] = origin
+	}
+	for origin, id := range volumes {
+		reply.Origins[id.String()] = origin
+	}
+	return reply, nil
+}

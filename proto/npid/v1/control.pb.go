@@ -3019,7 +3019,7 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\a_driverB\x12\n" +
 	"\x10_threshold_bytes\"8\n" +
 	"\x10SetAccelResponse\x12$\n" +
-	"\x05accel\x18\x01 \x01(\v2\x0e.npid.v1.AccelR\x05accel2\xcd\x10\n" +
+	"\x05accel\x18\x01 \x01(\v2\x0e.npid.v1.AccelR\x05accel2\x97\x11\n" +
 	"\x0eControlService\x12B\n" +
 	"\tGetStatus\x12\x19.npid.v1.GetStatusRequest\x1a\x1a.npid.v1.GetStatusResponse\x12K\n" +
 	"\fCreateDevice\x12\x1c.npid.v1.CreateDeviceRequest\x1a\x1d.npid.v1.CreateDeviceResponse\x12K\n" +
@@ -3036,7 +3036,8 @@ const file_npid_v1_control_proto_rawDesc = "" +
 	"\vListVolumes\x12\x1b.npid.v1.ListVolumesRequest\x1a\x1c.npid.v1.ListVolumesResponse\x12?\n" +
 	"\bDiscover\x12\x18.npid.v1.DiscoverRequest\x1a\x19.npid.v1.DiscoverResponse\x12H\n" +
 	"\vCheckDevice\x12\x1b.npid.v1.CheckDeviceRequest\x1a\x1c.npid.v1.CheckDeviceResponse\x12H\n" +
-	"\vCheckVolume\x12\x1b.npid.v1.CheckVolumeRequest\x1a\x1c.npid.v1.CheckVolumeResponse\x12B\n" +
+	"\vCheckVolume\x12\x1b.npid.v1.CheckVolumeRequest\x1a\x1c.npid.v1.CheckVolumeResponse\x12H\n" +
+	"\vListOrigins\x12\x1b.npid.v1.ListOriginsRequest\x1a\x1c.npid.v1.ListOriginsResponse\x12B\n" +
 	"\tSetLabels\x12\x19.npid.v1.SetLabelsRequest\x1a\x1a.npid.v1.SetLabelsResponse\x12Q\n" +
 	"\x0eSetSecretFiles\x12\x1e.npid.v1.SetSecretFilesRequest\x1a\x1f.npid.v1.SetSecretFilesResponse\x12N\n" +
 	"\rAddPassphrase\x12\x1d.npid.v1.AddPassphraseRequest\x1a\x1e.npid.v1.AddPassphraseResponse\x12W\n" +
@@ -3136,13 +3137,15 @@ var file_npid_v1_control_proto_goTypes = []any{
 	(*DiscoverRequest)(nil),          // 66: npid.v1.DiscoverRequest
 	(*CheckDeviceRequest)(nil),       // 67: npid.v1.CheckDeviceRequest
 	(*CheckVolumeRequest)(nil),       // 68: npid.v1.CheckVolumeRequest
-	(*SetLabelsRequest)(nil),         // 69: npid.v1.SetLabelsRequest
-	(*SetSecretFilesRequest)(nil),    // 70: npid.v1.SetSecretFilesRequest
-	(*DiscoverResponse)(nil),         // 71: npid.v1.DiscoverResponse
-	(*CheckDeviceResponse)(nil),      // 72: npid.v1.CheckDeviceResponse
-	(*CheckVolumeResponse)(nil),      // 73: npid.v1.CheckVolumeResponse
-	(*SetLabelsResponse)(nil),        // 74: npid.v1.SetLabelsResponse
-	(*SetSecretFilesResponse)(nil),   // 75: npid.v1.SetSecretFilesResponse
+	(*ListOriginsRequest)(nil),       // 69: npid.v1.ListOriginsRequest
+	(*SetLabelsRequest)(nil),         // 70: npid.v1.SetLabelsRequest
+	(*SetSecretFilesRequest)(nil),    // 71: npid.v1.SetSecretFilesRequest
+	(*DiscoverResponse)(nil),         // 72: npid.v1.DiscoverResponse
+	(*CheckDeviceResponse)(nil),      // 73: npid.v1.CheckDeviceResponse
+	(*CheckVolumeResponse)(nil),      // 74: npid.v1.CheckVolumeResponse
+	(*ListOriginsResponse)(nil),      // 75: npid.v1.ListOriginsResponse
+	(*SetLabelsResponse)(nil),        // 76: npid.v1.SetLabelsResponse
+	(*SetSecretFilesResponse)(nil),   // 77: npid.v1.SetSecretFilesResponse
 }
 var file_npid_v1_control_proto_depIdxs = []int32{
 	55, // 0: npid.v1.GetStatusResponse.uptime:type_name -> google.protobuf.Duration
@@ -3203,50 +3206,52 @@ var file_npid_v1_control_proto_depIdxs = []int32{
 	66, // 55: npid.v1.ControlService.Discover:input_type -> npid.v1.DiscoverRequest
 	67, // 56: npid.v1.ControlService.CheckDevice:input_type -> npid.v1.CheckDeviceRequest
 	68, // 57: npid.v1.ControlService.CheckVolume:input_type -> npid.v1.CheckVolumeRequest
-	69, // 58: npid.v1.ControlService.SetLabels:input_type -> npid.v1.SetLabelsRequest
-	70, // 59: npid.v1.ControlService.SetSecretFiles:input_type -> npid.v1.SetSecretFilesRequest
-	17, // 60: npid.v1.ControlService.AddPassphrase:input_type -> npid.v1.AddPassphraseRequest
-	19, // 61: npid.v1.ControlService.RemovePassphrase:input_type -> npid.v1.RemovePassphraseRequest
-	21, // 62: npid.v1.ControlService.RekeyVolume:input_type -> npid.v1.RekeyVolumeRequest
-	23, // 63: npid.v1.ControlService.MoveVolume:input_type -> npid.v1.MoveVolumeRequest
-	25, // 64: npid.v1.ControlService.UpdateJob:input_type -> npid.v1.UpdateJobRequest
-	27, // 65: npid.v1.ControlService.CancelMove:input_type -> npid.v1.CancelMoveRequest
-	40, // 66: npid.v1.ControlService.SetLimits:input_type -> npid.v1.SetLimitsRequest
-	42, // 67: npid.v1.ControlService.GetStats:input_type -> npid.v1.GetStatsRequest
-	44, // 68: npid.v1.ControlService.Watch:input_type -> npid.v1.WatchRequest
-	47, // 69: npid.v1.ControlService.GetAccel:input_type -> npid.v1.GetAccelRequest
-	49, // 70: npid.v1.ControlService.SetAccel:input_type -> npid.v1.SetAccelRequest
-	1,  // 71: npid.v1.ControlService.GetStatus:output_type -> npid.v1.GetStatusResponse
-	3,  // 72: npid.v1.ControlService.CreateDevice:output_type -> npid.v1.CreateDeviceResponse
-	5,  // 73: npid.v1.ControlService.DeleteDevice:output_type -> npid.v1.DeleteDeviceResponse
-	7,  // 74: npid.v1.ControlService.GetDevice:output_type -> npid.v1.GetDeviceResponse
-	9,  // 75: npid.v1.ControlService.ListDevices:output_type -> npid.v1.ListDevicesResponse
-	11, // 76: npid.v1.ControlService.AttachVolume:output_type -> npid.v1.AttachVolumeResponse
-	13, // 77: npid.v1.ControlService.DetachVolume:output_type -> npid.v1.DetachVolumeResponse
-	15, // 78: npid.v1.ControlService.UnlockVolume:output_type -> npid.v1.UnlockVolumeResponse
-	33, // 79: npid.v1.ControlService.ReleaseVolume:output_type -> npid.v1.ReleaseVolumeResponse
-	31, // 80: npid.v1.ControlService.UpdateVolume:output_type -> npid.v1.UpdateVolumeResponse
-	35, // 81: npid.v1.ControlService.RescanVolume:output_type -> npid.v1.RescanVolumeResponse
-	37, // 82: npid.v1.ControlService.GetVolume:output_type -> npid.v1.GetVolumeResponse
-	39, // 83: npid.v1.ControlService.ListVolumes:output_type -> npid.v1.ListVolumesResponse
-	71, // 84: npid.v1.ControlService.Discover:output_type -> npid.v1.DiscoverResponse
-	72, // 85: npid.v1.ControlService.CheckDevice:output_type -> npid.v1.CheckDeviceResponse
-	73, // 86: npid.v1.ControlService.CheckVolume:output_type -> npid.v1.CheckVolumeResponse
-	74, // 87: npid.v1.ControlService.SetLabels:output_type -> npid.v1.SetLabelsResponse
-	75, // 88: npid.v1.ControlService.SetSecretFiles:output_type -> npid.v1.SetSecretFilesResponse
-	18, // 89: npid.v1.ControlService.AddPassphrase:output_type -> npid.v1.AddPassphraseResponse
-	20, // 90: npid.v1.ControlService.RemovePassphrase:output_type -> npid.v1.RemovePassphraseResponse
-	22, // 91: npid.v1.ControlService.RekeyVolume:output_type -> npid.v1.RekeyVolumeResponse
-	24, // 92: npid.v1.ControlService.MoveVolume:output_type -> npid.v1.MoveVolumeResponse
-	26, // 93: npid.v1.ControlService.UpdateJob:output_type -> npid.v1.UpdateJobResponse
-	28, // 94: npid.v1.ControlService.CancelMove:output_type -> npid.v1.CancelMoveResponse
-	41, // 95: npid.v1.ControlService.SetLimits:output_type -> npid.v1.SetLimitsResponse
-	43, // 96: npid.v1.ControlService.GetStats:output_type -> npid.v1.GetStatsResponse
-	45, // 97: npid.v1.ControlService.Watch:output_type -> npid.v1.WatchResponse
-	48, // 98: npid.v1.ControlService.GetAccel:output_type -> npid.v1.GetAccelResponse
-	50, // 99: npid.v1.ControlService.SetAccel:output_type -> npid.v1.SetAccelResponse
-	71, // [71:100] is the sub-list for method output_type
-	42, // [42:71] is the sub-list for method input_type
+	69, // 58: npid.v1.ControlService.ListOrigins:input_type -> npid.v1.ListOriginsRequest
+	70, // 59: npid.v1.ControlService.SetLabels:input_type -> npid.v1.SetLabelsRequest
+	71, // 60: npid.v1.ControlService.SetSecretFiles:input_type -> npid.v1.SetSecretFilesRequest
+	17, // 61: npid.v1.ControlService.AddPassphrase:input_type -> npid.v1.AddPassphraseRequest
+	19, // 62: npid.v1.ControlService.RemovePassphrase:input_type -> npid.v1.RemovePassphraseRequest
+	21, // 63: npid.v1.ControlService.RekeyVolume:input_type -> npid.v1.RekeyVolumeRequest
+	23, // 64: npid.v1.ControlService.MoveVolume:input_type -> npid.v1.MoveVolumeRequest
+	25, // 65: npid.v1.ControlService.UpdateJob:input_type -> npid.v1.UpdateJobRequest
+	27, // 66: npid.v1.ControlService.CancelMove:input_type -> npid.v1.CancelMoveRequest
+	40, // 67: npid.v1.ControlService.SetLimits:input_type -> npid.v1.SetLimitsRequest
+	42, // 68: npid.v1.ControlService.GetStats:input_type -> npid.v1.GetStatsRequest
+	44, // 69: npid.v1.ControlService.Watch:input_type -> npid.v1.WatchRequest
+	47, // 70: npid.v1.ControlService.GetAccel:input_type -> npid.v1.GetAccelRequest
+	49, // 71: npid.v1.ControlService.SetAccel:input_type -> npid.v1.SetAccelRequest
+	1,  // 72: npid.v1.ControlService.GetStatus:output_type -> npid.v1.GetStatusResponse
+	3,  // 73: npid.v1.ControlService.CreateDevice:output_type -> npid.v1.CreateDeviceResponse
+	5,  // 74: npid.v1.ControlService.DeleteDevice:output_type -> npid.v1.DeleteDeviceResponse
+	7,  // 75: npid.v1.ControlService.GetDevice:output_type -> npid.v1.GetDeviceResponse
+	9,  // 76: npid.v1.ControlService.ListDevices:output_type -> npid.v1.ListDevicesResponse
+	11, // 77: npid.v1.ControlService.AttachVolume:output_type -> npid.v1.AttachVolumeResponse
+	13, // 78: npid.v1.ControlService.DetachVolume:output_type -> npid.v1.DetachVolumeResponse
+	15, // 79: npid.v1.ControlService.UnlockVolume:output_type -> npid.v1.UnlockVolumeResponse
+	33, // 80: npid.v1.ControlService.ReleaseVolume:output_type -> npid.v1.ReleaseVolumeResponse
+	31, // 81: npid.v1.ControlService.UpdateVolume:output_type -> npid.v1.UpdateVolumeResponse
+	35, // 82: npid.v1.ControlService.RescanVolume:output_type -> npid.v1.RescanVolumeResponse
+	37, // 83: npid.v1.ControlService.GetVolume:output_type -> npid.v1.GetVolumeResponse
+	39, // 84: npid.v1.ControlService.ListVolumes:output_type -> npid.v1.ListVolumesResponse
+	72, // 85: npid.v1.ControlService.Discover:output_type -> npid.v1.DiscoverResponse
+	73, // 86: npid.v1.ControlService.CheckDevice:output_type -> npid.v1.CheckDeviceResponse
+	74, // 87: npid.v1.ControlService.CheckVolume:output_type -> npid.v1.CheckVolumeResponse
+	75, // 88: npid.v1.ControlService.ListOrigins:output_type -> npid.v1.ListOriginsResponse
+	76, // 89: npid.v1.ControlService.SetLabels:output_type -> npid.v1.SetLabelsResponse
+	77, // 90: npid.v1.ControlService.SetSecretFiles:output_type -> npid.v1.SetSecretFilesResponse
+	18, // 91: npid.v1.ControlService.AddPassphrase:output_type -> npid.v1.AddPassphraseResponse
+	20, // 92: npid.v1.ControlService.RemovePassphrase:output_type -> npid.v1.RemovePassphraseResponse
+	22, // 93: npid.v1.ControlService.RekeyVolume:output_type -> npid.v1.RekeyVolumeResponse
+	24, // 94: npid.v1.ControlService.MoveVolume:output_type -> npid.v1.MoveVolumeResponse
+	26, // 95: npid.v1.ControlService.UpdateJob:output_type -> npid.v1.UpdateJobResponse
+	28, // 96: npid.v1.ControlService.CancelMove:output_type -> npid.v1.CancelMoveResponse
+	41, // 97: npid.v1.ControlService.SetLimits:output_type -> npid.v1.SetLimitsResponse
+	43, // 98: npid.v1.ControlService.GetStats:output_type -> npid.v1.GetStatsResponse
+	45, // 99: npid.v1.ControlService.Watch:output_type -> npid.v1.WatchResponse
+	48, // 100: npid.v1.ControlService.GetAccel:output_type -> npid.v1.GetAccelResponse
+	50, // 101: npid.v1.ControlService.SetAccel:output_type -> npid.v1.SetAccelResponse
+	72, // [72:102] is the sub-list for method output_type
+	42, // [42:72] is the sub-list for method input_type
 	42, // [42:42] is the sub-list for extension type_name
 	42, // [42:42] is the sub-list for extension extendee
 	0,  // [0:42] is the sub-list for field type_name

@@ -35,6 +35,7 @@ const (
 	ControlService_Discover_FullMethodName         = "/npid.v1.ControlService/Discover"
 	ControlService_CheckDevice_FullMethodName      = "/npid.v1.ControlService/CheckDevice"
 	ControlService_CheckVolume_FullMethodName      = "/npid.v1.ControlService/CheckVolume"
+	ControlService_ListOrigins_FullMethodName      = "/npid.v1.ControlService/ListOrigins"
 	ControlService_SetLabels_FullMethodName        = "/npid.v1.ControlService/SetLabels"
 	ControlService_SetSecretFiles_FullMethodName   = "/npid.v1.ControlService/SetSecretFiles"
 	ControlService_AddPassphrase_FullMethodName    = "/npid.v1.ControlService/AddPassphrase"
@@ -87,6 +88,8 @@ type ControlServiceClient interface {
 	CheckDevice(ctx context.Context, in *CheckDeviceRequest, opts ...grpc.CallOption) (*CheckDeviceResponse, error)
 	// Checks a volume's values and, unless it is attached, that its target has it. It changes nothing.
 	CheckVolume(ctx context.Context, in *CheckVolumeRequest, opts ...grpc.CallOption) (*CheckVolumeResponse, error)
+	// Lists the devices and volumes that belong to objects of another API.
+	ListOrigins(ctx context.Context, in *ListOriginsRequest, opts ...grpc.CallOption) (*ListOriginsResponse, error)
 	// Changes the labels of a device or a volume.
 	SetLabels(ctx context.Context, in *SetLabelsRequest, opts ...grpc.CallOption) (*SetLabelsResponse, error)
 	// Notes which files a volume's secrets came from.
@@ -283,6 +286,16 @@ func (c *controlServiceClient) CheckVolume(ctx context.Context, in *CheckVolumeR
 	return out, nil
 }
 
+func (c *controlServiceClient) ListOrigins(ctx context.Context, in *ListOriginsRequest, opts ...grpc.CallOption) (*ListOriginsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListOriginsResponse)
+	err := c.cc.Invoke(ctx, ControlService_ListOrigins_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *controlServiceClient) SetLabels(ctx context.Context, in *SetLabelsRequest, opts ...grpc.CallOption) (*SetLabelsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(SetLabelsResponse)
@@ -459,6 +472,8 @@ type ControlServiceServer interface {
 	CheckDevice(context.Context, *CheckDeviceRequest) (*CheckDeviceResponse, error)
 	// Checks a volume's values and, unless it is attached, that its target has it. It changes nothing.
 	CheckVolume(context.Context, *CheckVolumeRequest) (*CheckVolumeResponse, error)
+	// Lists the devices and volumes that belong to objects of another API.
+	ListOrigins(context.Context, *ListOriginsRequest) (*ListOriginsResponse, error)
 	// Changes the labels of a device or a volume.
 	SetLabels(context.Context, *SetLabelsRequest) (*SetLabelsResponse, error)
 	// Notes which files a volume's secrets came from.
@@ -542,6 +557,9 @@ func (UnimplementedControlServiceServer) CheckDevice(context.Context, *CheckDevi
 }
 func (UnimplementedControlServiceServer) CheckVolume(context.Context, *CheckVolumeRequest) (*CheckVolumeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CheckVolume not implemented")
+}
+func (UnimplementedControlServiceServer) ListOrigins(context.Context, *ListOriginsRequest) (*ListOriginsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListOrigins not implemented")
 }
 func (UnimplementedControlServiceServer) SetLabels(context.Context, *SetLabelsRequest) (*SetLabelsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SetLabels not implemented")
@@ -891,6 +909,24 @@ func _ControlService_CheckVolume_Handler(srv interface{}, ctx context.Context, d
 	return interceptor(ctx, in, info, handler)
 }
 
+func _ControlService_ListOrigins_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListOriginsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).ListOrigins(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_ListOrigins_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).ListOrigins(ctx, req.(*ListOriginsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _ControlService_SetLabels_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(SetLabelsRequest)
 	if err := dec(in); err != nil {
@@ -1188,6 +1224,10 @@ var ControlService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "CheckVolume",
 			Handler:    _ControlService_CheckVolume_Handler,
+		},
+		{
+			MethodName: "ListOrigins",
+			Handler:    _ControlService_ListOrigins_Handler,
 		},
 		{
 			MethodName: "SetLabels",

@@ -735,6 +735,87 @@ func (x *CheckVolumeResponse) GetSecretsDiffer() bool {
 	return false
 }
 
+type ListOriginsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListOriginsRequest) Reset() {
+	*x = ListOriginsRequest{}
+	mi := &file_npid_v1_provision_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListOriginsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListOriginsRequest) ProtoMessage() {}
+
+func (x *ListOriginsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_provision_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListOriginsRequest.ProtoReflect.Descriptor instead.
+func (*ListOriginsRequest) Descriptor() ([]byte, []int) {
+	return file_npid_v1_provision_proto_rawDescGZIP(), []int{12}
+}
+
+type ListOriginsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The name of each object, by its device's name or its volume's id.
+	Origins       map[string]string `protobuf:"bytes,1,rep,name=origins,proto3" json:"origins,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListOriginsResponse) Reset() {
+	*x = ListOriginsResponse{}
+	mi := &file_npid_v1_provision_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListOriginsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListOriginsResponse) ProtoMessage() {}
+
+func (x *ListOriginsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_provision_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListOriginsResponse.ProtoReflect.Descriptor instead.
+func (*ListOriginsResponse) Descriptor() ([]byte, []int) {
+	return file_npid_v1_provision_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *ListOriginsResponse) GetOrigins() map[string]string {
+	if x != nil {
+		return x.Origins
+	}
+	return nil
+}
+
 var File_npid_v1_provision_proto protoreflect.FileDescriptor
 
 const file_npid_v1_provision_proto_rawDesc = "" +
@@ -804,7 +885,13 @@ const file_npid_v1_provision_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"i\n" +
 	"\x13CheckVolumeResponse\x12+\n" +
 	"\x06volume\x18\x01 \x01(\v2\x13.npid.v1.VolumeSpecR\x06volume\x12%\n" +
-	"\x0esecrets_differ\x18\x02 \x01(\bR\rsecretsDifferB3Z1github.com/npid-project/npid/proto/npid/v1;npidv1b\x06proto3"
+	"\x0esecrets_differ\x18\x02 \x01(\bR\rsecretsDiffer\"\x14\n" +
+	"\x12ListOriginsRequest\"\x96\x01\n" +
+	"\x13ListOriginsResponse\x12C\n" +
+	"\aorigins\x18\x01 \x03(\v2).npid.v1.ListOriginsResponse.OriginsEntryR\aorigins\x1a:\n" +
+	"\fOriginsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B3Z1github.com/npid-project/npid/proto/npid/v1;npidv1b\x06proto3"
 
 var (
 	file_npid_v1_provision_proto_rawDescOnce sync.Once
@@ -818,7 +905,7 @@ func file_npid_v1_provision_proto_rawDescGZIP() []byte {
 	return file_npid_v1_provision_proto_rawDescData
 }
 
-var file_npid_v1_provision_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_npid_v1_provision_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_npid_v1_provision_proto_goTypes = []any{
 	(*SetLabelsRequest)(nil),       // 0: npid.v1.SetLabelsRequest
 	(*SetLabelsResponse)(nil),      // 1: npid.v1.SetLabelsResponse
@@ -832,33 +919,37 @@ var file_npid_v1_provision_proto_goTypes = []any{
 	(*CheckDeviceResponse)(nil),    // 9: npid.v1.CheckDeviceResponse
 	(*CheckVolumeRequest)(nil),     // 10: npid.v1.CheckVolumeRequest
 	(*CheckVolumeResponse)(nil),    // 11: npid.v1.CheckVolumeResponse
-	nil,                            // 12: npid.v1.SetLabelsRequest.LabelsEntry
-	nil,                            // 13: npid.v1.SetLabelsResponse.LabelsEntry
-	nil,                            // 14: npid.v1.SetSecretFilesRequest.SecretFilesEntry
-	nil,                            // 15: npid.v1.CheckDeviceRequest.LabelsEntry
-	nil,                            // 16: npid.v1.CheckVolumeRequest.LabelsEntry
-	(*Connection)(nil),             // 17: npid.v1.Connection
-	(*DeviceSpec)(nil),             // 18: npid.v1.DeviceSpec
-	(*VolumeSpec)(nil),             // 19: npid.v1.VolumeSpec
+	(*ListOriginsRequest)(nil),     // 12: npid.v1.ListOriginsRequest
+	(*ListOriginsResponse)(nil),    // 13: npid.v1.ListOriginsResponse
+	nil,                            // 14: npid.v1.SetLabelsRequest.LabelsEntry
+	nil,                            // 15: npid.v1.SetLabelsResponse.LabelsEntry
+	nil,                            // 16: npid.v1.SetSecretFilesRequest.SecretFilesEntry
+	nil,                            // 17: npid.v1.CheckDeviceRequest.LabelsEntry
+	nil,                            // 18: npid.v1.CheckVolumeRequest.LabelsEntry
+	nil,                            // 19: npid.v1.ListOriginsResponse.OriginsEntry
+	(*Connection)(nil),             // 20: npid.v1.Connection
+	(*DeviceSpec)(nil),             // 21: npid.v1.DeviceSpec
+	(*VolumeSpec)(nil),             // 22: npid.v1.VolumeSpec
 }
 var file_npid_v1_provision_proto_depIdxs = []int32{
-	12, // 0: npid.v1.SetLabelsRequest.labels:type_name -> npid.v1.SetLabelsRequest.LabelsEntry
-	13, // 1: npid.v1.SetLabelsResponse.labels:type_name -> npid.v1.SetLabelsResponse.LabelsEntry
-	14, // 2: npid.v1.SetSecretFilesRequest.secret_files:type_name -> npid.v1.SetSecretFilesRequest.SecretFilesEntry
-	17, // 3: npid.v1.DiscoverRequest.connection:type_name -> npid.v1.Connection
+	14, // 0: npid.v1.SetLabelsRequest.labels:type_name -> npid.v1.SetLabelsRequest.LabelsEntry
+	15, // 1: npid.v1.SetLabelsResponse.labels:type_name -> npid.v1.SetLabelsResponse.LabelsEntry
+	16, // 2: npid.v1.SetSecretFilesRequest.secret_files:type_name -> npid.v1.SetSecretFilesRequest.SecretFilesEntry
+	20, // 3: npid.v1.DiscoverRequest.connection:type_name -> npid.v1.Connection
 	6,  // 4: npid.v1.DiscoverResponse.subsystems:type_name -> npid.v1.RemoteSubsystem
 	7,  // 5: npid.v1.RemoteSubsystem.volumes:type_name -> npid.v1.RemoteVolume
-	18, // 6: npid.v1.CheckDeviceRequest.spec:type_name -> npid.v1.DeviceSpec
-	15, // 7: npid.v1.CheckDeviceRequest.labels:type_name -> npid.v1.CheckDeviceRequest.LabelsEntry
-	18, // 8: npid.v1.CheckDeviceResponse.spec:type_name -> npid.v1.DeviceSpec
-	19, // 9: npid.v1.CheckVolumeRequest.volume:type_name -> npid.v1.VolumeSpec
-	16, // 10: npid.v1.CheckVolumeRequest.labels:type_name -> npid.v1.CheckVolumeRequest.LabelsEntry
-	19, // 11: npid.v1.CheckVolumeResponse.volume:type_name -> npid.v1.VolumeSpec
-	12, // [12:12] is the sub-list for method output_type
-	12, // [12:12] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	21, // 6: npid.v1.CheckDeviceRequest.spec:type_name -> npid.v1.DeviceSpec
+	17, // 7: npid.v1.CheckDeviceRequest.labels:type_name -> npid.v1.CheckDeviceRequest.LabelsEntry
+	21, // 8: npid.v1.CheckDeviceResponse.spec:type_name -> npid.v1.DeviceSpec
+	22, // 9: npid.v1.CheckVolumeRequest.volume:type_name -> npid.v1.VolumeSpec
+	18, // 10: npid.v1.CheckVolumeRequest.labels:type_name -> npid.v1.CheckVolumeRequest.LabelsEntry
+	22, // 11: npid.v1.CheckVolumeResponse.volume:type_name -> npid.v1.VolumeSpec
+	19, // 12: npid.v1.ListOriginsResponse.origins:type_name -> npid.v1.ListOriginsResponse.OriginsEntry
+	13, // [13:13] is the sub-list for method output_type
+	13, // [13:13] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_npid_v1_provision_proto_init() }
@@ -874,7 +965,7 @@ func file_npid_v1_provision_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_npid_v1_provision_proto_rawDesc), len(file_npid_v1_provision_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   17,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -105,7 +105,13 @@ func (p *planner) claimNames(d *checkedDevice) {
 		}
 		p.claimed[what] = e.line(path)
 	}
+	leaveAlone := func(e *Entry, name string) {
+		if origin := p.present.Origins[name]; origin != "" {
+			p.fail(e.mistakef("", "%s belongs to %s, so change it through that API", name, origin))
+		}
+	}
 	claim(&d.entry.Entry, "", deviceNamed(d.Name))
+	leaveAlone(&d.entry.Entry, d.Name)
 	if nqn := d.nqn(); nqn != "" {
 		claim(&d.entry.Entry, "nqn", "the NQN "+nqn)
 	}
@@ -118,6 +124,7 @@ func (p *planner) claimNames(d *checkedDevice) {
 			continue
 		}
 		claim(&v.entry.Entry, "id", volumeNamed(v.Volume.Id))
+		leaveAlone(&v.entry.Entry, v.Volume.Id)
 		if v.entry.NSID > d.MaxNsid {
 			p.fail(v.entry.mistakef("nsid", "nsid: the highest is %d", d.MaxNsid))
 		} else if v.entry.NSID != 0 {

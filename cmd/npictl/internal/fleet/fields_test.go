@@ -60,7 +60,7 @@ func TestEveryFieldSurvivesExportAndIsCompared(t *testing.T) {
 				t.Errorf("apply would see a change of %s as %v", path, found)
 			}
 
-			exported, _ := Export(Present{[]*npidv1.Device{d}, map[string][]*npidv1.Volume{"d": {v}}})
+			exported, _ := Export(Present{Devices: []*npidv1.Device{d}, Volumes: map[string][]*npidv1.Volume{"d": {v}}})
 			text, err := Marshal(exported)
 			if err != nil {
 				t.Fatal(err)
@@ -70,7 +70,7 @@ func TestEveryFieldSurvivesExportAndIsCompared(t *testing.T) {
 				t.Fatalf("%s: %v in\n%s", path, err, text)
 			}
 			got := file[0].Volumes[0]
-			pinKey(v.Spec, v)
+			pin(v.Spec, v)
 			if !proto.Equal(file[0].Spec, d.Spec) || !proto.Equal(got.Spec, v.Spec) || !proto.Equal(got.Limits, v.Limits) || !maps.Equal(got.SecretFiles, v.SecretFiles) {
 				t.Errorf("%s does not survive:\n%s", path, text)
 			}

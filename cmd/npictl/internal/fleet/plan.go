@@ -130,11 +130,11 @@ func (p *planner) planRemovals() {
 	}
 	for _, d := range p.present.Devices {
 		listed := p.claimed[deviceNamed(d.Name)] > 0
-		if !listed && !p.Selects(d.Labels) {
+		if !listed && !p.Selects(d.Labels) || p.present.Origins[d.Name] != "" {
 			continue
 		}
 		for _, v := range p.present.Volumes[d.Name] {
-			if name := volumeNamed(v.Spec.Id); p.claimed[name] == 0 && remove(name) {
+			if name := volumeNamed(v.Spec.Id); p.claimed[name] == 0 && p.present.Origins[v.Spec.Id] == "" && remove(name) {
 				step(p, detaching, nil, fmt.Sprintf("detach %s from %s", name, d.Name),
 					p.Client.DetachVolume, &npidv1.DetachVolumeRequest{VolumeId: v.Spec.Id, Device: d.Name})
 			}

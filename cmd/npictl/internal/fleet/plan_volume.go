@@ -95,7 +95,7 @@ func (p *planner) planAttached(v *checkedVolume, have *npidv1.Volume) {
 // updateFor lists what an update can change, and refuses the rest.
 func (p *planner) updateFor(v *checkedVolume, have *npidv1.Volume) (r *npidv1.UpdateVolumeRequest, changes []string) {
 	spec, c := proto.CloneOf(have.Spec), v.Volume.Connection
-	spec.Connection.Subnqn = cmp.Or(have.Subnqn, spec.Connection.Subnqn)
+	spec.Connection.Subnqn, spec.Exclusive = cmp.Or(have.Subnqn, spec.Connection.Subnqn), new(spec.GetExclusive())
 	paths := differences(v.Volume.ProtoReflect(), spec.ProtoReflect(), "")
 	if cmp.Or(v.entry.NSID, have.Nsid) != have.Nsid {
 		paths = append(paths, "nsid")

@@ -28,13 +28,22 @@ func (a *app) exportCommand() *cobra.Command {
 	}
 	selectorFlag(cmd, &selected, "export only devices with these labels")
 	return a.leaf(cmd, operand{}, func(ctx context.Context, _ string) error {
-		devices, volumes, err := a.listAll(ctx)
+		present, err := a.present(ctx)
 		if err != nil {
 			return err
 		}
-		devices = slices.DeleteFunc(devices, func(d *npidv1.Device) bool { return !selected.matches(d.GetLabels()) })
-		return a.printFile(fleet.Export(fleet.Present{Devices: devices, Volumes: volumes}))
+		present.Devices = slices.DeleteFunc(present.Devices, func(d *npidv1.Device) bool { return !selected.matches(d.GetLabels()) })
+		return a.printFile(fleet.Export(present))
 	})
+}
+
+func (a *app) present(ctx context.Context) (present fleet.Present, err error) {
+	if present.Devices, present.Volumes, err = a.listAll(ctx); err != nil {
+		return present, err
+	}
+	reply, err := a.client.ListOrigins(ctx, &npidv1.ListOriginsRequest{}) // last, so that it covers all that was listed
+	present.Origins = reply.GetOrigins()
+	return present, err
 }
 
 func (a *app) printFile(devices []*fleet.Device, warnings []string) error {
@@ -137,11 +146,11 @@ func (a *app) plan(ctx context.Context, name string, options fleet.Options) (*fl
 	if options.Folder, err = filepath.Abs(filepath.Dir(name)); err != nil {
 		return nil, err
 	}
-	devices, volumes, err := a.listAll(ctx)
+	present, err := a.present(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return fleet.NewPlan(ctx, file, fleet.Present{Devices: devices, Volumes: volumes}, options)
+	return fleet.NewPlan(ctx, file, present, options)
 }
 
 func (a *app) carryOut(ctx context.Context, plan *fleet.Plan, dryRun bool) error {

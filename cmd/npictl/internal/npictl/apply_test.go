@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"github.com/npid-project/npid/internal/daemon/daemontest"
 	"github.com/npid-project/npid/internal/host"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
@@ -202,4 +203,40 @@ func TestEverySecretCanComeFromAFile(t *testing.T) {
 		}
 	}
 	walk(new(npidv1.VolumeSpec).ProtoReflect().Descriptor(), "")
+}
+
+func TestApplyChangesSecretsAndReplacesAVolume(t *testing.T) {
+	r := newRig(t)
+	r.write("chap", daemontest.HostSecret)
+	apply := func(id, authentication, flags string, code int, want string) {
+		t.Helper()
+		r.write("card.yaml", r.expand(`devices: [{pcie: {}, volumes: [{id: `+id+`, nsid: 1, connection: {discovery: ["$TARGET"], `+authentication+`}}]}]`))
+		if r.expect(apply+flags, code, want); code == 0 {
+			r.expect(apply, 0, "Nothing to change")
+		}
+	}
+	apply("$V1", "", "", 0, "Made 2 changes")
+	apply("$V1", "authentication: {host_secret_file: chap}", "", 0, "its secrets for the target")
+	r.write("chap", "DHHC-1:00:"+fabricKeyBody+":")
+	apply("$V1", "authentication: {host_secret_file: chap}", "", 0, "its secrets for the target")
+	r.expect("export", 0, "host_secret_file: $DIR/chap")
+	apply("$V1", "", "", 0, "remove its secrets")
+	apply("$V2", "", "", exitFailed, "volume $V1 has this nsid, and is not being removed")
+	apply("$V2", "", " --prune", 0, "1. detach volume $V1 from pf0vf0\n 2. attach volume $V2")
+}
+
+func TestTakeOverIsAskedForAndNotRepeated(t *testing.T) {
+	first := newRig(t)
+	first.expect("device create pf0vf0", 0)
+	first.expect("volume attach $V1 -d pf0vf0 --discovery $TARGET --exclusive", 0)
+	first.write("card.yaml", first.output("export"))
+	first.expect(apply, 0, "Nothing to change")
+
+	second, line := newRig(t), first.expand(apply)
+	second.expect(line, exitFailed, "Step 2 failed")
+	second.expect(line+first.expand(" --take-over $V1"), 0, "with --take-over", "Made 1 change")
+	second.expect(line+first.expand(" --take-over $V1"), 0, "--take-over does nothing", "Nothing to change")
+	if text := second.output("export"); !strings.Contains(text, "exclusive: true") || strings.Contains(text, "take_over") {
+		t.Errorf("after the takeover the export is\n%s", text)
+	}
 }
