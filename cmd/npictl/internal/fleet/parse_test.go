@@ -71,6 +71,8 @@ func TestMistakesNameTheirLine(t *testing.T) {
 		{`serial: "007"`, "tcp: {}", "line 4: tcp cannot go with pcie"},
 		{"    serial", "\tserial", "line "},
 		{"nsid: 10\n", "nsid: 10\n---\ndevices: []\n", "line 17: a second YAML document"},
+		{"devices:", "```yaml\ndevices:", "cannot start any token"},
+		{"nsid: 10", "nsid:\u00a010", "line 16"},
 		{clean, "devices:\n", "line 1: there are no devices"},
 		{clean, "# nothing\n", "the file is empty"},
 	} {

@@ -148,6 +148,14 @@ func (p *planner) planRemovals() {
 func deviceNamed(name string) string { return "device " + name }
 func volumeNamed(id string) string   { return "volume " + id }
 
+func pairs(labels map[string]string) string {
+	var all []string
+	for _, key := range slices.Sorted(maps.Keys(labels)) {
+		all = append(all, key+"="+labels[key])
+	}
+	return cmp.Or(strings.Join(all, ","), "none")
+}
+
 // planLabelsAndLimits changes those of the device or the volume that is named.
 func (p *planner) planLabelsAndLimits(when phase, e *Entry, device, id string, labels map[string]string, limits *npidv1.Limits) {
 	owner := deviceNamed(device)
@@ -157,7 +165,7 @@ func (p *planner) planLabelsAndLimits(when phase, e *Entry, device, id string, l
 	if !maps.Equal(e.Labels, labels) {
 		request := &npidv1.SetLabelsRequest{Device: device, VolumeId: id, Labels: e.Labels}
 		request.Remove = slices.DeleteFunc(slices.Collect(maps.Keys(labels)), func(key string) bool { _, kept := e.Labels[key]; return kept })
-		step(p, when, e, "set the labels of "+owner, p.Client.SetLabels, request)
+		step(p, when, e, fmt.Sprintf("set the labels of %s: from %s to %s", owner, pairs(labels), pairs(e.Labels)), p.Client.SetLabels, request)
 	}
 	wanted, changes := proto.CloneOf(e.limits()), []string(nil)
 	for _, field := range fieldsOf(wanted.ProtoReflect().Descriptor()) {

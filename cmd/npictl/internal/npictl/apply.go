@@ -54,11 +54,16 @@ func (a *app) printFile(devices []*fleet.Device, warnings []string) error {
 	if err != nil {
 		return err
 	}
+	a.warnOf(warnings)
+	_, err = a.stdout.Write(text)
+	return err
+}
+
+// warnOf is warn for sentences that quote a user's files.
+func (a *app) warnOf(warnings []string) {
 	for _, warning := range warnings {
 		a.warn([]string{hideKeys(printable(warning))})
 	}
-	_, err = a.stdout.Write(text)
-	return err
 }
 
 func (a *app) applyCommand() *cobra.Command {
@@ -154,7 +159,7 @@ func (a *app) plan(ctx context.Context, name string, options fleet.Options) (*fl
 }
 
 func (a *app) carryOut(ctx context.Context, plan *fleet.Plan, dryRun bool) error {
-	a.warn(plan.Warnings)
+	a.warnOf(plan.Warnings)
 	steps, say := []string{}, a.printf
 	if a.json {
 		say = func(string, ...any) {}

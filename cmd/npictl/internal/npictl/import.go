@@ -2,6 +2,7 @@ package npictl
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -54,6 +55,10 @@ func (a *app) importLeaf(cmd *cobra.Command, what string, convert func(context.C
 		result := &importer.Result{KeyFolder: folder}
 		if err := convert(ctx, result, source); err != nil {
 			return inFile(source, err)
+		}
+		if len(result.Devices) == 0 { // An empty file would prune everything.
+			a.warnOf(result.Notes)
+			return inFile(source, errors.New("it has nothing that can be carried"))
 		}
 		if len(result.Secrets) > 0 && *keyDir == "" {
 			return usagef("%s holds keys, and an apply file holds none; give --key-dir, outside version control", source)

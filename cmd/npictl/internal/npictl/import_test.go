@@ -63,6 +63,7 @@ func TestImportFromSPDK(t *testing.T) {
 	for _, c := range [][3]string{
 		{"accel_set_options", "mlx5_scan_accel_module", "give --layout"},
 		{"SIMPLE_LBA", "INCR_512_FULL_LBA", "layout: incr-512-full-lba"},
+		{`"TCP"`, `" TCP "`, "path of Nvme0 to 127.0.0.1 is not carried"},
 		{"AES_XTS", "AES_CBC", "npid has only AES-XTS"},
 		{`"Nvme0n2"`, `"Sparen2"`, "host_secret_file: /etc/spdk/chap"},
 		{`"Nvme0n2"`, `"Nvme0n2", "no_auto_visible": true`, "only some hosts may see it"},
@@ -72,7 +73,11 @@ func TestImportFromSPDK(t *testing.T) {
 		r.write("spdk.json", r.withTarget(strings.Replace(string(saved), c[0], c[1], 1)))
 		r.expect(line, 0, c[2])
 	}
-	for text, want := range map[string]string{"{\n\"subsystems\": [,]}": "line 2: this is not JSON", "{}": "not from SPDK", "[]": "wrong kind"} {
+	for text, want := range map[string]string{
+		"{\n\"subsystems\": [,]}": "line 2: this is not JSON", "{}": "not from SPDK", "[]": "wrong kind",
+		"```json\n{}": "line 1: this is not JSON", "": "unexpected end", `{"subsystems": []}`: "nothing that can be carried",
+		strings.Replace(string(saved), "20000", `"20000"`, 1): "parameters of bdev_set_qos_limit",
+	} {
 		r.write("spdk.json", text)
 		r.expect(line, exitFailed, want)
 	}
@@ -98,6 +103,8 @@ func TestImportFromNVMeCLI(t *testing.T) {
 	r.expect(line, 0, "paths:", "hostnqn: nqn.2026-01.com.example:other", "host_secret_file: $DIR/keys/", "not carried: queue_size")
 	r.write("config.json", r.withTarget(strings.Replace(config, `"queue_size": 64`, `"tls": true`, 1)))
 	r.expect(line, 0, "its TLS key is in the kernel's keyring")
+	r.write("discovery.conf", "")
+	r.expect(line, exitFailed, "keyring", "nothing that can be carried")
 	r.write("discovery.conf", "\nnvme connect-all -t tcp")
 	r.expect(line, exitFailed, "discovery.conf: line 2: word 1 is not an option")
 }
