@@ -24,22 +24,26 @@ const (
 var (
 	nvmetGuest *guest
 	nvmetPorts [2]int
-	bootNvmet  = sync.OnceValue(func() error {
-		network := "user,id=net,restrict=on"
-		for i := range nvmetPorts {
-			listener, err := net.Listen("tcp", "127.0.0.1:0")
-			if err != nil {
-				return err
-			}
-			nvmetPorts[i] = listener.Addr().(*net.TCPAddr).Port
-			network += fmt.Sprintf(",hostfwd=tcp:127.0.0.1:%[1]d-:%[1]d", nvmetPorts[i])
-			_ = listener.Close()
-		}
-		var err error
-		nvmetGuest, err = startGuest(guestOptions{cpus: 1, qemu: []string{"-netdev", network, "-device", "virtio-net-pci,netdev=net,romfile="}})
+	bootNvmet  = sync.OnceValue(func() (err error) {
+		nvmetGuest, nvmetPorts, err = startNvmetGuest()
 		return err
 	})
 )
+
+func startNvmetGuest() (g *guest, ports [2]int, err error) {
+	network := "user,id=net,restrict=on"
+	for i := range ports {
+		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		if err != nil {
+			return nil, ports, err
+		}
+		ports[i] = listener.Addr().(*net.TCPAddr).Port
+		network += fmt.Sprintf(",hostfwd=tcp:127.0.0.1:%[1]d-:%[1]d", ports[i])
+		_ = listener.Close()
+	}
+	g, err = startGuest(guestOptions{cpus: 1, qemu: []string{"-netdev", network, "-device", "virtio-net-pci,netdev=net,romfile="}})
+	return g, ports, err
+}
 
 func TestMain(m *testing.M) {
 	status := rig.Main(m)
@@ -52,6 +56,7 @@ func TestMain(m *testing.M) {
 // nvmet is Linux's NVMe/TCP target, with one subsystem.
 type nvmet struct {
 	*guest
+	ports   [2]int
 	nqn     string
 	volumes []*nvmetVolume
 }
@@ -68,7 +73,17 @@ type nvmetVolume struct {
 func newNvmet(t *testing.T) *nvmet {
 	t.Helper()
 	must(t, bootNvmet())
-	n := &nvmet{guest: nvmetGuest, nqn: "nqn.2026-12.test:nvmet"}
+	n := prepareNvmet(t, nvmetGuest, nvmetPorts)
+	t.Cleanup(func() {
+		n.unconfigure(t)
+		n.run(t, "losetup -D; rm -f /tmp/disk*")
+	})
+	return n
+}
+
+func prepareNvmet(t *testing.T, g *guest, ports [2]int) *nvmet {
+	t.Helper()
+	n := &nvmet{guest: g, ports: ports, nqn: "nqn.2026-12.test:nvmet"}
 	// The target listens on its guest's loopback, so its discovery log names addresses that are right outside too.
 	n.run(t, `[ -e /tmp/prepared ] && exit
 		modprobe -a virtio_net loop configfs
@@ -79,10 +94,6 @@ func newNvmet(t *testing.T) *nvmet {
 		nft 'add table ip lab; add chain ip lab in { type nat hook prerouting priority dstnat; }; add rule ip lab in meta l4proto tcp dnat to 127.0.0.1'
 		touch /tmp/prepared`)
 	n.configure(t)
-	t.Cleanup(func() {
-		n.unconfigure(t)
-		n.run(t, "losetup -D; rm -f /tmp/disk*")
-	})
 	return n
 }
 
@@ -100,7 +111,7 @@ func (n *nvmet) configure(t *testing.T) {
 		echo 0123456789abcdef >$subsystem/attr_serial
 		port() { mkdir ports/$1; cd ports/$1; echo tcp >addr_trtype; echo ipv4 >addr_adrfam; echo 127.0.0.1 >addr_traddr; echo $2 >addr_trsvcid; cd ../..; }
 		port 1 %d
-		port 2 %d`, nvmetPorts[0], nvmetPorts[1])
+		port 2 %d`, n.ports[0], n.ports[1])
 	for _, v := range n.volumes {
 		n.export(t, v)
 	}
@@ -120,7 +131,7 @@ func (n *nvmet) unconfigure(t *testing.T) {
 func (n *nvmet) listen(t *testing.T, port int) string {
 	t.Helper()
 	n.configfs(t, "ln -s $PWD/$subsystem ports/%d/subsystems/", port)
-	return fmt.Sprintf("127.0.0.1:%d", nvmetPorts[port-1])
+	return fmt.Sprintf("127.0.0.1:%d", n.ports[port-1])
 }
 
 func (n *nvmet) addVolume(t *testing.T, blockBytes, mebibytes int) *nvmetVolume {

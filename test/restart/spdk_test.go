@@ -1,0 +1,52 @@
+//go:build spdk
+
+package restart
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/google/uuid"
+
+	"github.com/npid-project/npid/test/internal/rig"
+)
+
+const spdkConfig = `{"subsystems": [
+{"subsystem": "bdev", "config": [{"method": "bdev_malloc_create", "params": {"name": "disk", "num_blocks": 1024, "block_size": 4096, "uuid": %[1]q}}]},
+{"subsystem": "nvmf", "config": [
+ {"method": "nvmf_create_transport", "params": {"trtype": "TCP"}},
+ {"method": "nvmf_create_subsystem", "params": {"nqn": %[2]q, "allow_any_host": true}},
+ {"method": "nvmf_subsystem_add_ns", "params": {"nqn": %[2]q, "namespace": {"bdev_name": "disk", "ptpl_file": %[3]q}}},
+ {"method": "nvmf_subsystem_add_listener", "params": {"nqn": %[2]q,
+  "listen_address": {"trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": %[4]q}}}]}]}`
+
+func TestSPDKStopsOldWritesToAnExclusiveVolume(t *testing.T) {
+	const subNQN = "nqn.2026-01.test:spdk"
+	tree, dir, address, id := os.Getenv("SPDK_DIR"), rig.Folder(t), rig.FreeAddress(t), uuid.NewString()
+	if tree == "" {
+		t.Fatal("set SPDK_DIR to a built SPDK tree")
+	}
+	rig.Program(t, "npid") // It is built before SPDK spins.
+	_, port, _ := net.SplitHostPort(address)
+	config, persisted := filepath.Join(dir, "config.json"), filepath.Join(dir, "reservations.json")
+	spdk := exec.CommandContext(t.Context(), filepath.Join(tree, "build", "bin", "nvmf_tgt"), "--json", config, "-r", filepath.Join(dir, "rpc"),
+		"--no-huge", "--no-pci", "-s", "1024", "--disable-cpumask-locks", "--num-trace-entries", "0")
+	spdk.Stdout, spdk.Stderr = t.Output(), t.Output()
+	if err := errors.Join(os.WriteFile(config, fmt.Appendf(nil, spdkConfig, id, subNQN, persisted, port), 0o600), spdk.Start()); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = spdk.Wait() })
+	rig.Eventually(t, "SPDK to listen", func() bool {
+		conn, err := net.Dial("tcp", address)
+		return err == nil && conn.Close() == nil
+	})
+	rig.CheckExclusive(t, address, subNQN, id)
+	if text, err := os.ReadFile(persisted); len(text) == 0 {
+		t.Errorf("SPDK was not asked to keep the reservation through a restart: %v", err)
+	}
+}
