@@ -91,7 +91,9 @@ func (v *Volume) startKeeper() {
 	var ctx context.Context
 	ctx, k.stop = context.WithCancel(f.ctx)
 	v.keeper, k.shown = k, k.standing
-	f.running.Go(func() { k.run(ctx) })
+	if ctx.Err() == nil { // A fabric that is closing starts no goroutine.
+		f.running.Go(func() { k.run(ctx) })
+	}
 }
 
 func (k *keeper) run(ctx context.Context) {
