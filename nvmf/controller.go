@@ -68,6 +68,9 @@ type Controller struct {
 
 // NewController adds a controller. Call it on home, or before home knows of it unless it has a keep-alive timeout.
 func (s *Subsystem) NewController(home *poller.Poller, config ControllerConfig) *Controller {
+	if config.Fabrics == nil && s.config.ControllerID != 0 {
+		config.ID = s.config.ControllerID
+	}
 	config.MaxQueues = min(cmp.Or(config.MaxQueues, MaxQueues), MaxQueues)
 	c := &Controller{subsystem: s, home: home, config: config, state: config.State, retryDelays: splitRetryTime(config.RetryTime)}
 	if c.state == nil {

@@ -175,7 +175,7 @@ func (ns *namespace) identify(shared bool) *nvme.IdentifyNamespace {
 	info := ns.disk.Refresh()
 	id := &nvme.IdentifyNamespace{
 		NSZE: info.Blocks, NCAP: info.Blocks, NUSE: info.Blocks,
-		NGUID: ns.id,
+		NGUID: ns.shown.NGUID, EUI64: ns.shown.EUI64,
 	}
 	id.NVMCAP.High, id.NVMCAP.Low = bits.Mul64(info.Blocks, uint64(info.BlockBytes))
 	id.LBAF[0].LBADS = ns.blockShift()
@@ -194,7 +194,12 @@ func (ns *namespace) identify(shared bool) *nvme.IdentifyNamespace {
 
 // descriptors is the Namespace Identification Descriptor list (NVMe 1.4, 5.15.2).
 func (ns *namespace) descriptors() []byte {
-	return slices.Concat(
-		[]byte{nvme.DescriptorNGUID, byte(len(ns.id)), 0, 0}, ns.id[:],
-		[]byte{nvme.DescriptorUUID, byte(len(ns.id)), 0, 0}, ns.id[:])
+	ids := &ns.shown
+	list := slices.Concat(
+		[]byte{nvme.DescriptorNGUID, byte(len(ids.NGUID)), 0, 0}, ids.NGUID[:],
+		[]byte{nvme.DescriptorUUID, byte(len(ids.UUID)), 0, 0}, ids.UUID[:])
+	if ids.EUI64 != [8]byte{} {
+		list = slices.Concat(list, []byte{nvme.DescriptorEUI64, byte(len(ids.EUI64)), 0, 0}, ids.EUI64[:])
+	}
+	return list
 }

@@ -32,6 +32,8 @@ type namespace struct {
 
 	mu       sync.Mutex
 	counters []*queueCounters // one for each poller
+
+	shown Identifiers
 }
 
 func (ns *namespace) newCounters() *queueCounters {

@@ -34,6 +34,9 @@ type SubsystemConfig struct {
 	Serial   string // up to 20 ASCII characters; default: derived from NQN
 	Model    string // up to 40
 	Firmware string // up to 8
+
+	// ControllerID, if set, is the CNTLID of a controller on PCIe.
+	ControllerID uint16
 	// Reservations lets hosts on a fabric reserve namespaces. It is for a subsystem that is its disks' only way in.
 	Reservations bool
 }
@@ -130,6 +133,18 @@ func (s *Subsystem) AddNamespace(nsid uint32, id [16]byte, device bdev.Device) e
 
 // AddDisk is AddNamespace for a disk that the caller made. Removing the namespace closes the disk.
 func (s *Subsystem) AddDisk(nsid uint32, id [16]byte, disk *bdev.Disk) error {
+	return s.AddDiskAs(nsid, id, Identifiers{}, disk)
+}
+
+// Identifiers are what a host knows a namespace by. A UUID or NGUID of zero stands for the namespace's id.
+type Identifiers struct {
+	UUID, NGUID [16]byte
+	EUI64       [8]byte // zero for none
+}
+
+// AddDiskAs is AddDisk with identifiers that the caller chose, and must keep unique.
+func (s *Subsystem) AddDiskAs(nsid uint32, id [16]byte, shown Identifiers, disk *bdev.Disk) error {
+	shown.UUID, shown.NGUID = cmp.Or(shown.UUID, id), cmp.Or(shown.NGUID, id)
 	s.changing.Lock()
 	defer s.changing.Unlock()
 	switch {
@@ -145,7 +160,7 @@ func (s *Subsystem) AddDisk(nsid uint32, id [16]byte, disk *bdev.Disk) error {
 			return fmt.Errorf("%w: NSID %d, with UUID %x", ErrNamespaceExists, other.nsid, other.id)
 		}
 	}
-	ns := &namespace{nsid: nsid, id: id, disk: disk}
+	ns := &namespace{nsid: nsid, id: id, shown: shown, disk: disk}
 	if s.config.Reservations {
 		ns.reservations = newReservations()
 	}

@@ -132,6 +132,7 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 	}
 	record := store.Volume{Spec: wanted.spec, NSID: wanted.NSID, Origin: wanted.Origin, Sealed: m.seal(wanted.spec, wanted.secrets)}
 	record.Labels, record.SecretFiles = wanted.Labels, wanted.SecretFiles
+	record.Shown, record.Limits = wanted.Shown, firstLimits(wanted.Limits)
 	if wanted.key != nil {
 		record.KeyBits, record.KeyCheck = wanted.key.Bits(), wanted.key.CheckValue()
 	}

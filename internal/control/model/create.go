@@ -20,6 +20,9 @@ type DeviceRequest struct {
 	NQN, Serial string
 	// Model is the model number of a new NVMe device. Origin is the object that it is for. Both are optional.
 	Model, Origin string
+	// ControllerID and Limits are optional too, and only for a new device.
+	ControllerID uint16
+	Limits       *npidv1.Limits
 	// Labels are added to those that the device has.
 	Labels map[string]string
 
@@ -93,7 +96,7 @@ func (m *Model) addDevice(request *DeviceRequest, fresh *volume) (*device, error
 	d, err := m.newDevice(store.Device{
 		Name: request.name, Spec: kindNamed(request.name).withDefaults(m, request.spec), Labels: maps.Clone(request.Labels),
 		NQN: cmp.Or(request.NQN, nqn), Serial: cmp.Or(request.Serial, serial),
-		Model: request.Model, Origin: request.Origin,
+		Model: request.Model, Origin: request.Origin, ControllerID: request.ControllerID, Limits: firstLimits(request.Limits),
 	})
 	if err != nil {
 		return nil, Errorf(Invalid, "device %s: %v", request.name, err)

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/google/uuid"
@@ -39,6 +40,11 @@ func changeLimits(limits store.Limits, change *npidv1.Limits) store.Limits {
 		}
 	}
 	return limits
+}
+
+// firstLimits takes nil for none.
+func firstLimits(wanted *npidv1.Limits) store.Limits {
+	return changeLimits(store.Limits{}, cmp.Or(wanted, new(npidv1.Limits)))
 }
 
 func describeLimits(limits store.Limits) *npidv1.Limits {

@@ -33,7 +33,7 @@ func (m *Model) expose(v *volume) {
 		ReadOnly: spec.ReadOnly, NoDeallocate: !spec.GetDeallocate(), Limiters: []*bdev.Limiter{v.limiter, v.device.limiter},
 		Timeout: m.config.Volumes.IOTimeout,
 	})
-	if err := v.device.front.add(v.nsid, v.id, disk); err != nil {
+	if err := v.show(disk); err != nil {
 		panic(err) // The model gave the slot out, and a device with volumes stays open.
 	}
 	m.publish(func() { v.stack.disk = disk })

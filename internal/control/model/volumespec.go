@@ -55,6 +55,9 @@ type Attachment struct {
 	KeepSettings bool
 	// Origin, if set, is the object that the volume is for.
 	Origin string
+	// Shown and Limits are optional too, and only for a new volume.
+	Shown  store.Identifiers
+	Limits *npidv1.Limits
 	// Labels and SecretFiles are added to those that the volume has.
 	Labels, SecretFiles map[string]string
 

@@ -24,6 +24,8 @@ type Device struct {
 
 	// Model is the model number that hosts see, if it is not the usual one.
 	Model string `json:"model,omitempty"`
+	// ControllerID is likewise for the CNTLID of a device on PCIe.
+	ControllerID uint16 `json:"controller_id,omitempty"`
 	// Origin names the [Object] that it was made for, if any.
 	Origin string `json:"origin,omitempty"`
 
@@ -59,6 +61,7 @@ type Volume struct {
 	// Sealed is from [Store.Seal].
 	Sealed []byte `json:"sealed,omitempty"`
 
+	Shown Identifiers `json:"shown,omitzero"`
 	// Origin names the [Object] that it was attached for, if any.
 	Origin string `json:"origin,omitempty"`
 
@@ -67,6 +70,13 @@ type Volume struct {
 
 	// Detaching is set for a volume that its host has lost, but whose writes may yet land.
 	Detaching bool `json:"detaching,omitempty"`
+}
+
+// Identifiers are those that an NVMe host sees in place of a volume's id. Each may be zero.
+type Identifiers struct {
+	UUID  uuid.UUID `json:"uuid,omitzero"`
+	NGUID uuid.UUID `json:"nguid,omitzero"`
+	EUI64 [8]byte   `json:"eui64,omitzero"`
 }
 
 // Limits are rates per second. Zero is no limit.
