@@ -25,6 +25,7 @@ import (
 	"github.com/npid-project/npid/internal/control/datapath"
 	"github.com/npid-project/npid/internal/control/metrics"
 	"github.com/npid-project/npid/internal/control/model"
+	"github.com/npid-project/npid/internal/control/opi"
 	"github.com/npid-project/npid/internal/control/store"
 	"github.com/npid-project/npid/internal/dirlock"
 	"github.com/npid-project/npid/internal/version"
@@ -56,6 +57,7 @@ type Daemon struct {
 	httpListener  net.Listener // nil without metrics
 	dataPath      *datapath.DataPath
 	model         *model.Model
+	opi           *opi.Service
 	metrics       *metrics.Registry
 	liveness      liveness
 
@@ -127,9 +129,11 @@ func (d *Daemon) start(open func() (openState, error)) error {
 	d.atStop(d.dataPath.Stop)
 	d.liveness.turn = func() { d.dataPath.Stats() }
 
-	if d.model, err = model.Open(d.modelParts(stored), state); err != nil {
+	parts := d.modelParts(stored)
+	if d.model, err = model.Open(parts, state); err != nil {
 		return err
 	}
+	d.opi = opi.Open(d.model, parts, state.Objects)
 	d.undo = append(d.undo, func() error {
 		defer time.AfterFunc(commitPatience, stored.Abandon).Stop()
 		return d.stopModel()

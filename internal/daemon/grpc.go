@@ -62,6 +62,7 @@ func (d *Daemon) serveGRPC(security credentials.TransportCredentials) {
 		grpc.Creds(security), grpc.ChainUnaryInterceptor(d.observeUnary, d.recoverUnary), grpc.ChainStreamInterceptor(d.observeStream, d.recoverStream))...)
 	(*sma.Model)(d.model).RegisterAgent(server)
 	api.Register(server, d.model)
+	d.opi.Register(server)
 	checks := health.NewServer()
 	for service := range server.GetServiceInfo() {
 		checks.SetServingStatus(service, healthpb.HealthCheckResponse_SERVING)
