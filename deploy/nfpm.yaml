@@ -16,6 +16,7 @@ contents:
   - {src: "dist/${ARCH}/npihost", dst: /usr/bin/npihost, expand: true}
   - {src: dist/npictl.bash, dst: /usr/share/bash-completion/completions/npictl}
   - {src: deploy/npid.service, dst: /usr/lib/systemd/system/npid.service}
+  - {src: deploy/npihost-ublk@.service, dst: /usr/lib/systemd/system/npihost-ublk@.service}
   - {src: deploy/sysusers.conf, dst: /usr/lib/sysusers.d/npid.conf}
   - {src: deploy/npid.yaml, dst: /etc/npid/npid.yaml, type: config|noreplace}
   - {src: deploy/prometheus/alerts.yaml, dst: /usr/share/npid/alerts.yaml}

@@ -51,21 +51,23 @@ func newRootCommand() *cobra.Command {
 	flags.Var(&d.memory, "memory", "DMA memory for vfio-user")
 	flags.DurationVar(&d.options.Timeout, "timeout", time.Minute, "how long the device may stay silent")
 	root.AddCommand(d.identifyCommand(), d.smartCommand(), d.readCommand(), d.writeCommand(),
-		d.verifyCommand(), d.perfCommand(), d.nbdCommand())
+		d.verifyCommand(), d.perfCommand(), d.nbdCommand(), d.ublkCommand())
 	return root
+}
+
+func (d *device) checkArguments(cmd *cobra.Command, args []string) error {
+	if len(args) != 1 {
+		return fmt.Errorf("usage: %s", cmd.UseLine())
+	}
+	if d.options.Timeout <= 0 {
+		return errors.New("--timeout must be positive")
+	}
+	return nil
 }
 
 // attach makes cmd run with the controller that its one argument names.
 func (d *device) attach(cmd *cobra.Command, run func(context.Context, *host.Controller) error) *cobra.Command {
-	cmd.Args = func(_ *cobra.Command, args []string) error {
-		if len(args) != 1 {
-			return fmt.Errorf("usage: %s", cmd.UseLine())
-		}
-		if d.options.Timeout <= 0 {
-			return errors.New("--timeout must be positive")
-		}
-		return nil
-	}
+	cmd.Args = d.checkArguments
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
 		ctx := cmd.Context()
 		d.options.MemoryBytes = int(d.memory)

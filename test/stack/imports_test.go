@@ -15,6 +15,7 @@ import (
 
 // ranks lists the product's packages from the lowest up. Each may import only those before it.
 var ranks = strings.Fields(`
+	internal/uring
 	internal/invariants internal/list internal/commit internal/crc32c internal/ffdhe internal/dirlock internal/acl internal/logqueue internal/version internal/keytext
 	proto/sma/nvme proto/sma/nvmf proto/sma/nvmf_tcp proto/sma/virtio_blk proto/sma proto/npid/v1
 	nvme nvme/auth internal/reservation internal/windowfile
@@ -34,7 +35,7 @@ var ranks = strings.Fields(`
 	internal/target internal/host/vfio internal/host internal/host/workload
 	cmd/npid/internal/supervise cmd/npid/internal/demo cmd/npid
 	cmd/npictl/internal/npictl cmd/npictl
-	cmd/npihost/internal/nbd cmd/npihost/internal/report cmd/npihost
+	cmd/npihost/internal/nbd cmd/npihost/internal/ublk cmd/npihost/internal/report cmd/npihost
 `)
 
 // strangers are lower packages, with those below their folders, of which a folder must still know nothing.
