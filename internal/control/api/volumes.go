@@ -44,6 +44,10 @@ func (c *control) UnlockVolume(ctx context.Context, r *npidv1.UnlockVolumeReques
 	if err != nil {
 		return nil, err
 	}
+	if len(r.Passphrase) > 0 {
+		v, err := c.model.UnlockLUKS(ctx, id, r.Passphrase)
+		return &npidv1.UnlockVolumeResponse{Volume: v}, err
+	}
 	v, err := c.model.Unlock(ctx, id, r.Key)
 	return &npidv1.UnlockVolumeResponse{Volume: v}, err
 }

@@ -39,6 +39,7 @@ type Volume struct {
 	Bytes      uint64
 	Commands   *bdev.Stats // nil while no host can see it
 	Fabric     remote.Status
+	Job        *Job // nil without a rekey or move
 	Labels     map[string]string
 	Throttling bdev.LimiterStats
 }

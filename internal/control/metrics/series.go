@@ -94,6 +94,7 @@ func (s scrape) devices(devices []Device) {
 
 func (s scrape) volume(v Volume, labels ...string) {
 	s.state(volumeState, volumeStates, v.State, labels...)
+	s.job(v.Job, labels...)
 	s.gauge(volumeSize, float64(v.Bytes), labels...)
 	s.counter(volumeDelays, float64(v.Throttling.Delays), labels...)
 	s.counter(volumeDelayed, v.Throttling.Delayed.Seconds(), labels...)

@@ -8,12 +8,13 @@ import (
 // checkAlias refuses to attach a namespace that is attached by its other id, and waits for one that is being
 // detached. The fabric settles attaches that race, but it does not know of locked volumes.
 func (m *Model) checkAlias(ctx context.Context, wanted *Attachment) error {
+	id := remoteID(wanted.spec)
 	for {
 		var other volume
 		m.read(func() {
 			for _, v := range m.volumes {
 				known := &v.record.Remote
-				if (known.NGUID == wanted.id || known.UUID == wanted.id) && cmp.Or(wanted.spec.Connection.GetSubnqn(), known.SubNQN) == known.SubNQN {
+				if (known.NGUID == id || known.UUID == id) && cmp.Or(wanted.spec.Connection.GetSubnqn(), known.SubNQN) == known.SubNQN {
 					other = *v
 				}
 			}
@@ -22,10 +23,10 @@ func (m *Model) checkAlias(ctx context.Context, wanted *Attachment) error {
 			return nil
 		}
 		if !other.record.Detaching {
-			return Errorf(AlreadyExists, "%s is another id of volume %s, which is attached to device %s", wanted.id, other.id, other.device.name)
+			return Errorf(AlreadyExists, "%s is another id of volume %s, which is attached to device %s", id, other.id, other.device.name)
 		}
 		if err := m.await(ctx, other.gone); err != nil {
-			return Errorf(KindOf(err), "%s is another id of volume %s, which is still being detached", wanted.id, other.id)
+			return Errorf(KindOf(err), "%s is another id of volume %s, which is still being detached", id, other.id)
 		}
 	}
 }

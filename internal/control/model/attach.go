@@ -137,17 +137,20 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 		record.KeyBits, record.KeyCheck = wanted.key.Bits(), wanted.key.CheckValue()
 	}
 	v := m.newVolume(wanted.id, record)
-	v.intents = m.intents.Create(v.id.String())
+	v.intents = m.intents.Create(v.intentsName())
 	undo.add(v.intents.Remove)
 	limited, cancel := context.WithTimeout(ctx, m.config.Volumes.AttachTimeout)
 	defer cancel()
 	opened, err := m.parts.Fabric.Attach(limited, wanted.claiming(m.remoteSpec(v, v.record, wanted.connection)))
 	if err != nil {
-		return nil, Errorf(attachErrorKind(ctx, err), "attach volume %s: %v", wanted.id, err)
+		return nil, Errorf(attachErrorKind(ctx, err), "attach volume %s: %v", remoteID(wanted.spec), err)
 	}
 	undo.add(func() { _ = opened.Close(m.ctx) }) // No host has written, so there is nothing to wait for.
 	v.record.Remote = opened.Identity()
-	if v.stack, err = v.newStack(opened, wanted.key); err != nil {
+	if wanted.luks != nil {
+		return v, m.connectLUKS(ctx, v, opened, wanted)
+	}
+	if v.stack, err = v.newStack(opened, wanted.credentials); err != nil {
 		return nil, err
 	}
 	return v, m.checkContent(ctx, v, wanted.key)
@@ -177,7 +180,7 @@ func attachErrorKind(ctx context.Context, err error) Kind {
 // seal leaves the data key out, unless the volume is to keep it.
 func (m *Model) seal(spec *npidv1.VolumeSpec, secrets store.Secrets) []byte {
 	if spec.Encryption.GetKeyStorage() != npidv1.KeyStorage_KEY_STORAGE_WRAPPED {
-		secrets.Key, secrets.Key2 = "", ""
+		secrets.Key, secrets.Key2, secrets.NextKey = "", "", ""
 	}
 	return m.parts.Store.Seal(spec.Id, secrets)
 }

@@ -90,6 +90,7 @@ func (m *Model) inspectVolume(v *volume) (*npidv1.Volume, remote.Status) {
 		message.State, message.LastError = npidv1.VolumeState_VOLUME_STATE_DETACHING, textOf(problem)
 	}
 	m.describeOwnership(&now, message)
+	describeConversion(&now, message)
 	for _, path := range fabric.Paths {
 		message.Paths = append(message.Paths, describePath(path))
 	}

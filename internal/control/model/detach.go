@@ -56,7 +56,7 @@ const storeRetry = time.Second
 
 // finishDetach forgets a volume once none of its writes can land. If the model closes first, a successor does.
 func (m *Model) finishDetach(v *volume) {
-	if v.stack == nil && !m.sleep(v.intents.Remaining()) || v.stack != nil && v.stack.data.Close(m.ctx) != nil {
+	if !m.dropJob(v) || v.stack == nil && !m.sleep(v.intents.Remaining()) || v.stack != nil && v.stack.data.Close(m.ctx) != nil {
 		return
 	}
 	v.intents.Remove()

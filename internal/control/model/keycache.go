@@ -15,10 +15,10 @@ func (v *volume) cachedKeyName() string { return "key." + v.id.String() }
 
 // cacheKey does nothing for a volume whose key is stored.
 func (m *Model) cacheKey(v *volume, secrets store.Secrets) error {
-	if v.record.Spec.Encryption.GetKeyStorage() != npidv1.KeyStorage_KEY_STORAGE_NONE || m.parts.Descriptors == handover.None {
+	if v.record.Spec.Encryption.GetKeyStorage() != npidv1.KeyStorage_KEY_STORAGE_NONE || m.parts.Descriptors == handover.None || secrets.Key == "" {
 		return nil
 	}
-	text, _ := json.Marshal(store.Secrets{Key: secrets.Key, Key2: secrets.Key2}) // Strings always marshal.
+	text, _ := json.Marshal(store.Secrets{Key: secrets.Key, Key2: secrets.Key2, NextKey: secrets.NextKey}) // Strings always marshal.
 	defer clear(text)
 	if err := handover.PutBytes(m.parts.Descriptors, v.cachedKeyName(), text); err != nil {
 		return Errorf(Exhausted, "keep the key of volume %s for a restart: %v", v.id, err)

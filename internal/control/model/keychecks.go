@@ -58,6 +58,11 @@ func (m *Model) admitRepeat(ctx context.Context, v *volume, wanted *Attachment) 
 	if err := checkPin(wanted.pin, v.record.KeyCheck); err != nil {
 		return err
 	}
+	if wanted.luks != nil {
+		if err := m.checkPassphrase(ctx, v, wanted.secrets.Passphrase); err != nil {
+			return err
+		}
+	}
 	switch {
 	case conflicts(ref, have.KeyRef):
 		return Errorf(AlreadyExists, "volume %s is not attached with the key reference %s; detach it to change that", v.id, ref)
@@ -68,7 +73,7 @@ func (m *Model) admitRepeat(ctx context.Context, v *volume, wanted *Attachment) 
 }
 
 func (v *volume) warnings() []string {
-	return slices.DeleteFunc([]string{v.content.warning, v.keyWarning}, func(warning string) bool { return warning == "" })
+	return slices.DeleteFunc([]string{v.content.warning, v.keyWarning, v.headerWarning}, func(warning string) bool { return warning == "" })
 }
 
 // VolumeWarnings returns those of the volume that a request has attached.

@@ -80,6 +80,10 @@ func (m *Model) fetchKey(ctx context.Context, e *npidv1.Encryption, secrets *sto
 		return err
 	}
 	defer clear(material)
+	if e.Luks2 != nil {
+		secrets.Passphrase = string(material)
+		return nil
+	}
 	if secrets.Key, secrets.Key2, err = keytext.Pair(material); err == nil {
 		c.key, err = parseKey("key", *secrets)
 	}

@@ -41,7 +41,7 @@ func (m *Model) measure(devices []*device) (all []metrics.Device) {
 			message, fabric := m.inspectVolume(v)
 			measured.Volumes = append(measured.Volumes, metrics.Volume{
 				ID: v.id.String(), State: stateName(message.State), Bytes: message.Blocks * uint64(message.BlockBytes),
-				Commands: m.commandStats(v), Fabric: fabric, Throttling: v.limiter.Stats(), Labels: message.Labels,
+				Commands: m.commandStats(v), Fabric: fabric, Throttling: v.limiter.Stats(), Job: measureJob(message.Job), Labels: message.Labels,
 			})
 		}
 		all = append(all, measured)

@@ -111,7 +111,7 @@ func (m *Model) end(stop func(frontEnd) error) error {
 	stopping.Wait()
 	m.target.close()
 	for _, v := range m.volumes {
-		v.intents.Close() // Each of its writes has ended or has a fence by now.
+		v.closeIntents() // Each of its writes has ended or has a fence by now.
 	}
 	return errors.Join(errs...)
 }

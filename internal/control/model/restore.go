@@ -41,6 +41,7 @@ func (m *Model) restoreDevice(d *device, adopted bool) {
 		if v.intents.NotReplayed() && v.stack != nil {
 			v.stack.remote.Hold()
 		}
+		m.distrustCopy(v)
 	}
 }
 
@@ -54,7 +55,7 @@ func (m *Model) restoreVolume(v *volume, adopted bool) {
 		err = errNoKey
 	}
 	// An adopted front end knows which writes were in flight, and fences only those.
-	v.intents = m.intents.Recover(v.id.String(), v.fenceTime(), adopted && err == nil && !v.record.Detaching)
+	v.intents = m.intents.Recover(v.intentsName(), v.fenceTime(), adopted && err == nil && !v.record.Detaching)
 	if left := v.intents.Remaining(); left > 0 {
 		v.log.Info("holding I/O until the last process's writes can no longer land", zap.Time("until", time.Now().Add(left)))
 	}
@@ -65,6 +66,7 @@ func (m *Model) restoreVolume(v *volume, adopted bool) {
 	var with credentials
 	if err == nil {
 		with, err = parseSecrets(v.record.Spec, secrets)
+		with.unverified = !adopted
 	}
 	if err == nil {
 		err = m.reopen(v, with)

@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/npid-project/npid/crypto"
+	"github.com/npid-project/npid/crypto/luks"
 	"github.com/npid-project/npid/internal/control/config"
 	"github.com/npid-project/npid/internal/control/store"
 	"github.com/npid-project/npid/internal/keytext"
@@ -16,12 +17,19 @@ import (
 type credentials struct {
 	key        *crypto.Key // nil without encryption
 	connection config.Connection
+
+	luksKeys     luks.Keys
+	unverified   bool           // they were stored, and no host has used them since
+	beforeHeader *store.Secrets // in place of the keys, if all there is of them is a passphrase
 }
 
 // takeSecrets moves them out of spec, which is then safe to store and to show.
 func takeSecrets(spec *npidv1.VolumeSpec) (s store.Secrets) {
 	if e := spec.Encryption; e != nil {
 		s.Key, s.Key2, e.Key = keytext.Hex(e.Key.GetKey()), keytext.Hex(e.Key.GetKey2()), nil
+	}
+	if l := spec.Encryption.GetLuks2(); l != nil {
+		s.Passphrase, l.Passphrase = string(l.Passphrase), nil
 	}
 	if a := spec.Connection.Authentication; a != nil {
 		s.HostSecret, s.ControllerSecret = a.HostSecret, a.ControllerSecret
@@ -35,8 +43,12 @@ func takeSecrets(spec *npidv1.VolumeSpec) (s store.Secrets) {
 
 // parseSecrets fails unless it has every secret that spec calls for, so nothing falls back to plaintext.
 func parseSecrets(spec *npidv1.VolumeSpec, secrets store.Secrets) (c credentials, err error) {
-	if spec.Encryption != nil {
-		c.key, err = parseKey(encryptionField+".key", secrets)
+	if isLUKS(spec) && secrets.Key == "" && secrets.Passphrase != "" {
+		c.beforeHeader = &secrets
+	} else if spec.Encryption != nil {
+		if c.key, err = parseKey(encryptionField+".key", secrets); isLUKS(spec) {
+			c.luksKeys = luksKeys(secrets)
+		}
 	}
 	if err == nil {
 		c.connection, err = parseConnection(connectionField+".", spec.Connection, secrets)

@@ -6,6 +6,8 @@ import (
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/bdev/remote"
 	"github.com/npid-project/npid/crypto"
+	"github.com/npid-project/npid/crypto/luks"
+	"github.com/npid-project/npid/internal/convert"
 )
 
 // stack is a volume's open block devices. From the target up, they are the
@@ -14,12 +16,20 @@ type stack struct {
 	remote *remote.Volume
 	data   bdev.Device // all but the disk
 	disk   *bdev.Disk  // nil until expose; set under the model's mu
+
+	luks       *convert.LUKSDevice // the cipher, if the volume has a header
+	rekeying   luks.Keys           // those of a rekey to resume
+	unverified []byte              // a key to compare with the header before any I/O
+	verified   chan struct{}       // if there was one, closed when it is found right
 }
 
-func (v *volume) newStack(opened *remote.Volume, key *crypto.Key) (_ *stack, err error) {
+func (v *volume) newStack(opened *remote.Volume, with credentials) (_ *stack, err error) {
 	s := &stack{remote: opened, data: opened}
+	if isLUKS(v.record.Spec) {
+		return s, v.stackLUKS(s, with.luksKeys, with.unverified)
+	}
 	if encryption := v.record.Spec.Encryption; encryption != nil {
-		if s.data, err = crypto.NewDevice(s.data, key, layouts[encryption.Layout]); err != nil {
+		if s.data, err = crypto.NewDevice(s.data, with.key, layouts[encryption.Layout]); err != nil {
 			return nil, Errorf(Internal, "%v", err)
 		}
 	}
@@ -33,6 +43,8 @@ func (m *Model) expose(v *volume) {
 		ReadOnly: spec.ReadOnly, NoDeallocate: !spec.GetDeallocate(), Limiters: []*bdev.Limiter{v.limiter, v.device.limiter},
 		Timeout: m.config.Volumes.IOTimeout,
 	})
+	m.verifyHeader(v, disk)
+	m.resumeJob(v, disk)
 	if err := v.show(disk); err != nil {
 		panic(err) // The model gave the slot out, and a device with volumes stays open.
 	}
@@ -48,15 +60,29 @@ func (m *Model) reopen(v *volume, with credentials) error {
 		m.publish(func() { v.whenReleased = &with })
 		return nil
 	}
-	opened, err := m.parts.Fabric.Restore(m.remoteSpec(v, v.record, with.connection), v.record.Remote, false)
+	s, err := m.restoreStack(v, with)
 	if err != nil {
-		return Errorf(Internal, "open volume %s: %v", v.id, err)
-	}
-	s, err := v.newStack(opened, with.key)
-	if err != nil {
-		return errors.Join(err, opened.Close(m.ctx))
+		return err
 	}
 	m.publish(func() { v.stack, v.problem = s, nil })
 	m.expose(v)
 	return nil
+}
+
+func (m *Model) restoreStack(v *volume, with credentials) (*stack, error) {
+	opened, err := m.parts.Fabric.Restore(m.remoteSpec(v, v.record, with.connection), v.record.Remote, false)
+	if err != nil {
+		return nil, Errorf(Internal, "open volume %s: %v", v.id, err)
+	}
+	if with.beforeHeader != nil {
+		with, err = m.recoverKeys(v, opened, *with.beforeHeader)
+	}
+	var s *stack
+	if err == nil {
+		s, err = v.newStack(opened, with)
+	}
+	if err != nil {
+		return nil, errors.Join(err, opened.Close(m.ctx))
+	}
+	return s, nil
 }

@@ -48,6 +48,9 @@ func problems(devices []*npidv1.Device, volumes []*npidv1.Volume) (all []string)
 		for _, warning := range v.Warnings {
 			add(warning, "volume %s on %s", v.Spec.Id, v.Device)
 		}
+		if j := v.Job; j.GetLastError() != "" {
+			add(j.LastError, "the %s of volume %s on %s makes no progress", jobKindName(j), v.Spec.Id, v.Device)
+		}
 		if v.Fences > 0 {
 			add("", "volume %s on %s holds some I/O until writes of unknown fate can no longer land", v.Spec.Id, v.Device)
 		}

@@ -14,7 +14,7 @@ import (
 
 // checkKey matters because decrypting with the wrong key raises no error.
 func (v *volume) checkKey(key *crypto.Key) error {
-	if key != nil && key.CheckValue() != v.record.KeyCheck {
+	if key != nil && !v.hasKey(key.CheckValue()) {
 		return Errorf(Invalid, "key and key2 are not those that volume %s was attached with", v.id)
 	}
 	return nil
@@ -55,6 +55,7 @@ func (m *Model) unlockWith(v *volume, given store.Secrets) error {
 		secrets = given
 	}
 	secrets.Key, secrets.Key2 = cmp.Or(secrets.Key, given.Key), cmp.Or(secrets.Key2, given.Key2)
+	secrets.Passphrase = given.Passphrase
 	opening, err := parseSecrets(record.Spec, secrets)
 	if err != nil {
 		return Errorf(FailedPrecondition, "volume %s needs its target's secrets too, so attach it again with them (%s)", v.id, err.Error())

@@ -25,12 +25,14 @@ type volume struct {
 
 	record  store.Volume
 	stack   *stack // nil while it is locked
+	job     *job   // nil without a rekey or move
 	problem error  // why it is locked, or what holds its detach up
 
 	whenReleased *credentials // what a held volume will be opened with, once it has its key
 
-	content    contentFinding
-	keyWarning string // why its key service could not unlock it again
+	content       contentFinding
+	headerWarning string // why its stored key is not used
+	keyWarning    string // why its key service could not unlock it again
 }
 
 func (m *Model) newVolume(id uuid.UUID, record store.Volume) *volume {
@@ -43,7 +45,7 @@ func (m *Model) newVolume(id uuid.UUID, record store.Volume) *volume {
 func (m *Model) remoteSpec(v *volume, record store.Volume, own config.Connection) remote.Spec {
 	connection := record.Spec.Connection
 	return remote.Spec{
-		ID: v.id, HostNQN: connection.Hostnqn, SubNQN: connection.Subnqn,
+		ID: remoteID(record.Spec), HostNQN: connection.Hostnqn, SubNQN: connection.Subnqn,
 		Discovery: endpoints(connection.Discovery), Paths: endpoints(connection.Paths), Disabled: endpoints(record.Disabled),
 		Policy: policies[connection.Multipath], IOTimeout: m.config.Volumes.IOTimeout, WriteThrough: m.config.Volumes.WriteThrough,
 		FlushInterval: m.config.Volumes.FlushInterval, FailFlushAfterLoss: m.config.Volumes.FailFlushAfterLoss,
@@ -66,8 +68,13 @@ func (m *Model) remoteChanged(v *volume, opened *remote.Volume) {
 		return
 	}
 	defer unlock()
-	if present, _ := m.findVolume(v.id); present == v && !v.record.Detaching {
-		m.recordRemote(v, opened)
+	// A move's destination has the volume's id, and later its place.
+	switch present, absent := m.findVolume(v.id); {
+	case absent != nil || present.record.Detaching || present.stack == nil:
+	case present.stack.remote == opened:
+		m.recordRemote(present, opened)
+	default:
+		m.recordDestination(present, opened)
 	}
 }
 

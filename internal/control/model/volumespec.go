@@ -65,7 +65,8 @@ type Attachment struct {
 	spec    *npidv1.VolumeSpec // with the defaults, and without the secrets
 	asked   *npidv1.VolumeSpec // with neither
 	secrets store.Secrets
-	pin     string // how the key's check value must start
+	pin     string        // how the key's check value must start
+	luks    *npidv1.Luks2 // how to format, if it is a LUKS2 volume
 	credentials
 
 	takeOver, incoming bool
@@ -102,6 +103,7 @@ func (m *Model) NewAttachment(request *npidv1.VolumeSpec) (*Attachment, error) {
 	spec.Id = id.String()
 	spec.Connection = cmp.Or(spec.Connection, new(npidv1.Connection))
 	if err := cmp.Or(
+		completeRemoteID(spec),
 		completeAddresses(connectionField+".discovery", spec.Connection.Discovery, DiscoveryPort),
 		completeAddresses(connectionField+".paths", spec.Connection.Paths, ioPort)); err != nil {
 		return nil, err
@@ -114,6 +116,9 @@ func (m *Model) NewAttachment(request *npidv1.VolumeSpec) (*Attachment, error) {
 	spec.Deallocate = cmp.Or(spec.Deallocate, new(m.config.Volumes.Deallocate))
 	if err := cmp.Or(m.completeExclusive(a), m.completeConnection(spec.Connection), m.completeEncryption(spec.Encryption)); err != nil {
 		return nil, err
+	}
+	if isLUKS(spec) {
+		return a, m.acceptLUKS(a)
 	}
 	if spec.Encryption.GetKeyRef() != "" {
 		return a, m.acceptKeyRef(a)

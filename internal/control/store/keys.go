@@ -48,6 +48,13 @@ type Secrets struct {
 	HostSecret       string `json:"host_secret,omitempty"`
 	ControllerSecret string `json:"controller_secret,omitempty"`
 	TLSKey           string `json:"tls_key,omitempty"`
+
+	// NextKey is both halves of the key that a rekey goes to.
+	NextKey string `json:"next_key,omitempty"`
+	// Destination is the Secrets of a move's destination, as JSON.
+	Destination string `json:"destination,omitempty"`
+	// Passphrase opens a LUKS2 header, and is never stored.
+	Passphrase string `json:"-"`
 }
 
 // Format hides the secrets from every verb.
@@ -55,7 +62,7 @@ func (Secrets) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[redacted]") }
 
 // Seal wraps a volume's secrets, so that they open only for that id. With none, it returns nil.
 func (s *Store) Seal(id string, secrets Secrets) []byte {
-	if secrets == (Secrets{}) {
+	if secrets.Passphrase = ""; secrets == (Secrets{}) {
 		return nil
 	}
 	return s.master.seal(id, secrets)

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/npid-project/npid/bdev/remote"
+	"github.com/npid-project/npid/crypto/luks"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
@@ -56,8 +57,10 @@ type Volume struct {
 	// SecretFiles is where the caller says that each secret came from, by the path of its field.
 	SecretFiles map[string]string `json:"secret_files,omitempty"`
 
-	KeyBits  int    `json:"key_bits,omitempty"`
-	KeyCheck string `json:"key_check,omitempty"`
+	KeyBits  int          `json:"key_bits,omitempty"`
+	KeyCheck string       `json:"key_check,omitempty"`
+	LUKS     *luks.Layout `json:"luks,omitempty"`
+	Job      *Job         `json:"job,omitempty"`
 	// Sealed is from [Store.Seal].
 	Sealed []byte `json:"sealed,omitempty"`
 

@@ -10,6 +10,8 @@ import (
 type Target struct {
 	Address   string
 	VolumeIDs []string
+
+	running *target.Target
 }
 
 // StartTarget serves volumes of 8 MiB from memory until the test ends.
@@ -39,7 +41,7 @@ func startTarget(t testing.TB, namespaces []target.Namespace) *Target {
 	running, err := target.Start(target.Config{Namespaces: namespaces})
 	must(t, err)
 	t.Cleanup(func() { must(t, running.Close()) })
-	started := &Target{Address: running.Address()}
+	started := &Target{Address: running.Address(), running: running}
 	for _, namespace := range running.Namespaces {
 		started.VolumeIDs = append(started.VolumeIDs, namespace.UUID.String())
 	}

@@ -17,9 +17,13 @@ type attachFlags struct {
 	spec       *npidv1.VolumeSpec
 	encryption *npidv1.Encryption
 	tls        *npidv1.Tls
+	luks       luksFlags
 
 	keyFile, hostSecretFile, controllerSecretFile, tlsKeyFile string
 }
+
+// attachFileFlags must not be empty, as an unset shell variable would leave them.
+var attachFileFlags = []string{"key-file", "key-ref", "key-check", passphraseFlag, "host-secret-file", "controller-secret-file", "tls-key-file"}
 
 func (a *app) attachCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -27,7 +31,7 @@ func (a *app) attachCommand() *cobra.Command {
 		Long: `Connect a remote volume and show it as a namespace of a device.
 
 VOLUME is the remote namespace's NGUID or UUID, or its wwid, as in uuid.ID or eui.ID.
-Without --key-file or --key-ref,
+Without --key-file, --key-ref or --luks2,
 data is stored as the host writes it. A key's file may be - for standard input. Settings that
 are left out come from the daemon's configuration.`,
 		Example: `  npictl volume attach UUID -d pf0vf0 --discovery 192.0.2.10 --key-file disk.key
@@ -43,7 +47,7 @@ are left out come from the daemon's configuration.`,
 		if err != nil {
 			return err
 		}
-		if err := refuseEmpty(cmd, "key-file", "key-ref", "key-check", "host-secret-file", "controller-secret-file", "tls-key-file"); err != nil {
+		if err := refuseEmpty(cmd, attachFileFlags...); err != nil {
 			return err
 		}
 		if err := o.check(); err != nil {
@@ -67,11 +71,20 @@ are left out come from the daemon's configuration.`,
 }
 
 func (a *app) addAttachFlags(cmd *cobra.Command) *attachFlags {
+	o := new(attachFlags)
+	a.deviceFlag(cmd, &o.device, "the device that shows the volume")
+	o.addSpecFlags(cmd)
+	cmd.Flags().BoolVar(&o.spec.ReadOnly, "read-only", false, "refuse writes")
+	switchFlag(cmd, &o.spec.Deallocate, "deallocate", "pass deallocations on, which shows the target what is unused")
+	return o
+}
+
+// addSpecFlags adds those that a move's destination has too.
+func (o *attachFlags) addSpecFlags(cmd *cobra.Command) {
 	c := &npidv1.Connection{}
-	o := &attachFlags{spec: &npidv1.VolumeSpec{Connection: c}, encryption: &npidv1.Encryption{}, tls: &npidv1.Tls{}}
+	o.spec, o.encryption, o.tls = &npidv1.VolumeSpec{Connection: c}, &npidv1.Encryption{}, &npidv1.Tls{}
 	f := cmd.Flags()
 	f.SortFlags = false
-	a.deviceFlag(cmd, &o.device, "the device that shows the volume")
 	f.StringSliceVar(&c.Discovery, "discovery", nil, "`host[:port]` of a discovery controller (repeatable)")
 	f.StringSliceVar(&c.Paths, "path", nil, "`host[:port]` of a path to use without discovery (repeatable)")
 	f.StringVar(&c.Subnqn, "subnqn", "", "`NQN` of the volume's subsystem; needed with --path")
@@ -83,9 +96,8 @@ func (a *app) addAttachFlags(cmd *cobra.Command) *attachFlags {
 	f.StringVar(&o.encryption.KeyCheck, "key-check", "", "refuse a key whose check value does not start with these `digits`")
 	enumFlag(cmd, &o.encryption.Layout, "layout", "tweak layout")
 	enumFlag(cmd, &o.encryption.KeyStorage, "key-storage", "how the daemon keeps the key")
-	f.BoolVar(&o.spec.ReadOnly, "read-only", false, "refuse writes")
+	o.luks.add(cmd)
 	exclusiveFlags(cmd, o.spec)
-	switchFlag(cmd, &o.spec.Deallocate, "deallocate", "pass deallocations on, which shows the target what is unused")
 
 	switchFlag(cmd, &c.HeaderDigest, "header-digest", "check headers with CRC-32C; =false turns it off")
 	switchFlag(cmd, &c.DataDigest, "data-digest", "check data with CRC-32C; =false turns it off")
@@ -97,28 +109,32 @@ func (a *app) addAttachFlags(cmd *cobra.Command) *attachFlags {
 	f.Uint32Var(&o.tls.IdentityVersion, "tls-identity-version", 0, "PSK identity `version`: 0 (default) or 1")
 	f.BoolVar(&o.tls.LegacyLabels, "tls-legacy-labels", false, "derive the TLS key as libnvme did before 1.16")
 	f.StringVar(&o.tls.Identity, "tls-identity", "", "the whole PSK `identity` of a key that is already derived")
-	return o
 }
 
 func (o *attachFlags) check() error {
+	if o.device == "" {
+		return usagef("give --device; `npictl device list` shows them")
+	}
+	return o.checkSpec()
+}
+
+func (o *attachFlags) checkSpec() error {
 	c := o.spec.GetConnection()
 	switch {
-	case o.device == "":
-		return usagef("give --device; `npictl device list` shows them")
 	case len(c.GetDiscovery()) == 0 && len(c.GetPaths()) == 0:
 		return usagef("say where the volume is: give --discovery, or --path and --subnqn")
 	case len(c.GetPaths()) > 0 && c.GetSubnqn() == "":
 		return usagef("--path needs --subnqn")
 	case o.keyFile != "" && o.encryption.KeyRef != "":
 		return usagef("give only one of --key-file and --key-ref")
-	case o.keyFile == "" && o.encryption.KeyRef == "" && proto.Size(o.encryption) > 0:
+	case o.keyFile == "" && o.encryption.KeyRef == "" && !o.luks.on && proto.Size(o.encryption) > 0:
 		return usagef("--layout, --key-check and --key-storage need --key-file or --key-ref")
 	case o.hostSecretFile == "" && o.controllerSecretFile != "":
 		return usagef("--controller-secret-file needs --host-secret-file")
 	case o.tlsKeyFile == "" && proto.Size(o.tls) > 0:
 		return usagef("the other --tls flags need --tls-key-file")
 	}
-	return nil
+	return o.luks.check(o)
 }
 
 func (a *app) readKeys(o *attachFlags) error {
@@ -140,5 +156,5 @@ func (a *app) readKeys(o *attachFlags) error {
 		o.spec.Connection.Tls = o.tls
 		o.tls.Key, tlsErr = readFabricKey(a, "tls-key-file", o.tlsKeyFile, auth.ParseTLSKey)
 	}
-	return errors.Join(keyErr, hostErr, controllerErr, tlsErr)
+	return errors.Join(keyErr, a.readLUKS(o), hostErr, controllerErr, tlsErr)
 }

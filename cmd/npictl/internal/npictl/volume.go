@@ -14,7 +14,7 @@ import (
 
 func (a *app) volumeCommand() *cobra.Command {
 	id := operand{what: "the volume's UUID", shortID: true, complete: a.completing(a.volumeIDs)}
-	return group("volume", "Attach, list, change and detach remote volumes",
+	volume := group("volume", "Attach, list, change and detach remote volumes",
 		a.attachCommand(), a.listVolumesCommand(), a.updateCommand(id), a.unlockCommand(id), a.newKeyCommand(),
 		a.leaf(&cobra.Command{Use: "rescan VOLUME", Short: "Ask the target for a volume's size now, and tell the host"}, id, a.rescanVolume),
 		a.leaf(&cobra.Command{Use: "release VOLUME", Short: "Connect a held volume, and show it to its host"}, id, a.releaseVolume),
@@ -24,6 +24,8 @@ func (a *app) volumeCommand() *cobra.Command {
 			Short: "Take a volume from its device, and wait until no write can still land",
 		}, id, a.detachVolume),
 	)
+	volume.AddCommand(a.jobCommands(id)...)
+	return volume
 }
 
 // shortIDForm matches no device's name.
@@ -112,7 +114,7 @@ func (a *app) listVolumesCommand() *cobra.Command {
 		return a.show(reply, func() {
 			t := newTable("VOLUME", "DEVICE", "NSID", "STATE", "SIZE", "CIPHER", "PATHS")
 			for _, v := range reply.GetVolumes() {
-				t.row(v.GetSpec().GetId(), v.GetDevice(), v.GetNsid(), word(v.GetState()), volumeSize(v), cipher(v), livePaths(v))
+				t.row(v.GetSpec().GetId(), v.GetDevice(), v.GetNsid(), list(word(v.GetState()), jobNote(v.GetJob())), volumeSize(v), cipher(v), livePaths(v))
 			}
 			t.print(a.stdout)
 		})
@@ -133,6 +135,8 @@ func describeVolume(v *npidv1.Volume) *table {
 	t.field("Volume", spec.GetId())
 	t.field("Device", fmt.Sprintf("%s, namespace %d", v.GetDevice(), v.GetNsid()))
 	t.field("State", list(word(v.GetState()), fenceNote(v)))
+	t.field("Job", describeJob(v.GetJob()))
+	t.field("Remote id", spec.GetRemoteId())
 	t.field("Last error", v.GetLastError())
 	for _, warning := range v.GetWarnings() {
 		t.field("Warning", warning)
@@ -141,7 +145,7 @@ func describeVolume(v *npidv1.Volume) *table {
 	t.field("Access", list(cmp.Or(when(spec.GetReadOnly(), "read-only"), "read-write"), when(spec.GetDeallocate(), "deallocate")))
 	t.field("Exclusive", describeReservation(v))
 	if e := spec.GetEncryption(); e != nil {
-		t.field("Encryption", list(cipher(v), "layout "+word(e.GetLayout()), "key storage "+word(e.GetKeyStorage())))
+		t.field("Encryption", list(cipher(v), cmp.Or(when(e.GetLuks2() != nil, "LUKS2"), "layout "+word(e.GetLayout())), "key storage "+word(e.GetKeyStorage())))
 		t.field("Key reference", e.GetKeyRef())
 		t.field("Key check", v.GetKeyCheck())
 	} else {
@@ -185,18 +189,24 @@ func (a *app) detachVolume(ctx context.Context, id string) error {
 }
 
 func (a *app) unlockCommand(id operand) *cobra.Command {
-	var keyFile string
-	cmd := &cobra.Command{Use: "unlock VOLUME --key-file FILE", Short: "Give a locked volume its key"}
+	var keyFile, passphraseFile string
+	cmd := &cobra.Command{Use: "unlock VOLUME (--key-file FILE | --passphrase-file FILE)", Short: "Give a locked volume its key"}
 	cmd.Flags().StringVar(&keyFile, "key-file", "", "`file` with the AES-XTS key, or - for standard input")
-	return a.leaf(cmd, id, func(ctx context.Context, id string) error {
-		if keyFile == "" {
-			return usagef("give --key-file")
+	cmd.Flags().StringVar(&passphraseFile, passphraseFlag, "", "`file` with the passphrase of a LUKS2 volume")
+	return a.leaf(cmd, id, func(ctx context.Context, id string) (err error) {
+		request := &npidv1.UnlockVolumeRequest{VolumeId: id}
+		switch {
+		case (keyFile == "") == (passphraseFile == ""):
+			return usagef("give --key-file or --passphrase-file")
+		case keyFile != "":
+			request.Key, err = a.readVolumeKey(keyFile)
+		default:
+			request.Passphrase, err = a.readPassphrase(passphraseFlag, passphraseFile)
 		}
-		key, err := a.readVolumeKey(keyFile)
 		if err != nil {
 			return err
 		}
-		reply, err := a.client.UnlockVolume(ctx, &npidv1.UnlockVolumeRequest{VolumeId: id, Key: key})
+		reply, err := a.client.UnlockVolume(ctx, request)
 		if err != nil {
 			return err
 		}
