@@ -21,6 +21,10 @@ func (m *Model) holdAtStart(v *volume, adopted bool) {
 		return
 	}
 	record.Held = true
+	if record.Job != nil && !isRekey(record.Job) { // The move may have ended since the backup, and must not run again unasked.
+		paused := *record.Job
+		paused.Paused, record.Job = true, &paused
+	}
 	if err := m.commit(store.PutVolume(record)); err != nil {
 		v.log.Warn("cannot store that the volume is held, so the next start needs --hold-volumes too", zap.Error(err))
 	}

@@ -75,7 +75,7 @@ func (m *Model) Move(ctx context.Context, id uuid.UUID, r *npidv1.MoveVolumeRequ
 		}
 		wanted, err := m.newDestination(v, proto.CloneOf(spec), to)
 		if err == nil {
-			err = m.checkAlias(ctx, wanted)
+			err = cmp.Or(m.checkPlaintext(wanted), m.checkAlias(ctx, wanted))
 		}
 		if err != nil {
 			return err

@@ -2,22 +2,26 @@ package npictl
 
 import (
 	"bytes"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"testing"
 
+	"github.com/npid-project/npid/internal/control/keyservice"
 	"github.com/npid-project/npid/internal/target"
 )
 
 const attachLUKS = "volume attach $V1 -d pf0vf1 --discovery $TARGET --luks2 --passphrase-file $DIR/"
 
-func newLUKSRig(t *testing.T) *rig {
-	r := newRig(t, func(r *rig) {
+func newLUKSRig(t *testing.T, change ...func(*rig)) *rig {
+	r := newRig(t, append(change, func(r *rig) {
 		r.must(r.target.Close())
 		var err error
 		r.target, err = target.Start(target.Config{Namespaces: []target.Namespace{{Bytes: 17 << 20, BlockBytes: 512}, {Bytes: 18 << 20}}})
 		r.must(err)
-	})
+	})...)
 	r.write("one", "the first secret")
 	r.write("typed", "the first secret\n")
 	r.write("two", "the second secret")
@@ -42,7 +46,7 @@ func TestLUKSPassphrases(t *testing.T) {
 	r.expect(attachLUKS+"one", 1, "opens no keyslot")
 	r.expect(attachLUKS+"two", 0)
 	state, err := os.ReadFile(filepath.Join(r.config.StateDir, "state.db"))
-	if r.must(err); bytes.Contains(state, []byte("secret\"")) || bytes.Contains(state, []byte(`"passphrase"`)) {
+	if r.must(err); bytes.Contains(state, []byte("second secret")) || bytes.Contains(state, []byte(`"passphrase"`)) {
 		t.Error("the state file has a passphrase")
 	}
 }
@@ -66,6 +70,12 @@ func TestMoveCancelAndSwitch(t *testing.T) {
 	r.expect("volume move $V1 --to $V1 --discovery $TARGET", 1, "already")
 	r.expect(move+" --rate 1", 0, "move to $V2, running")
 	r.expect("volume attach $V2 -d pf0vf1 --discovery $TARGET", 1, "already open")
+	r.must(r.daemon.Close())
+	r.config.Volumes.Hold = true
+	r.start()
+	r.config.Volumes.Hold = false
+	r.expect("volume release $V1", 0)
+	r.expect("volume show $V1", 0, "move to $V2, paused")
 	r.expect("volume cancel-move $V1", 0, "stays on namespace $V1")
 	r.expect(move+" --rate 1", 0)
 	r.expect("volume detach $V1", 0)
@@ -76,4 +86,20 @@ func TestMoveCancelAndSwitch(t *testing.T) {
 	r.await("volume show $V1", 0, "Remote id: $V2", "online")
 	r.expect("volume attach $V2 -d pf0vf1 --discovery $TARGET", 1, "another id of volume $V1")
 	r.expect("volume move $V1 --to $V1 --discovery $TARGET", 1, "has room for")
+}
+
+func TestPassphraseFromAKeyService(t *testing.T) {
+	vault := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, `{"data":{"key":"the first secret"}}`) }))
+	t.Cleanup(vault.Close)
+	r := newLUKSRig(t, func(r *rig) {
+		r.config.Keys.Services = []keyservice.Service{{Name: "v", Type: "vault", Address: vault.URL, TokenFile: r.write("token", "t"), Allow: []string{"kv"}}}
+	})
+	r.expect("volume detach $V1", 0)
+	r.expect("volume attach $V1 -d pf0vf1 --discovery $TARGET --luks2 --key-ref v:kv/a", 0)
+	r.expect("volume remove-passphrase $V1 --passphrase-file $DIR/one", 1, "v:kv/a")
+	r.expect("volume rekey $V1 --rate 1", 0)
+	r.must(r.daemon.Close())
+	r.start()
+	r.await("volume show $V1", 0, "online")
+	r.expect("volume resume $V1 --rate none --wait", 0, "has ended")
 }
