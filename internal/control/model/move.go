@@ -144,6 +144,7 @@ func (m *Model) beginMove(ctx context.Context, v *volume, wanted *Attachment, st
 		return err
 	}
 	undo.keep()
+	m.flushAfterSwap(v)
 	m.runMove(v, v.stack.disk, &move{to, mirror})
 	return nil
 }
@@ -289,6 +290,14 @@ func (m *Model) switchOver(ctx context.Context, v, to *volume, task *convert.Mov
 func (m *Model) unmirror(v *volume) {
 	_ = v.stack.disk.Swap(context.WithoutCancel(m.ctx), v.stack.data) // It fails only if the disk is closed.
 	v.device.front.changed(v.nsid)
+	m.flushAfterSwap(v)
+}
+
+// flushAfterSwap stands in for the background flushes that the disk's closed channels still owed.
+func (m *Model) flushAfterSwap(v *volume) {
+	if source := m.storage(v, v.stack.remote); m.config.Volumes.FlushInterval > 0 {
+		m.busy.Go(func() { _ = source.Flush(m.ctx) }) // The host's own flush reports a failure.
+	}
 }
 
 // dropDestination returns once no write can land on the destination of a move that has been stopped.
