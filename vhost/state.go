@@ -38,7 +38,7 @@ func (s store) put(name string, fd int) error      { return s.all.Put(s.prefix+n
 func (s store) take(name string) (fd int, ok bool) { return s.all.Take(s.prefix + name) }
 func (s store) remove(name string)                 { s.all.Remove(s.prefix + name) }
 
-// The records of the state block are a stored format: see docs/internals/state-block.md.
+// The records of the state block are a stored format: see docs/internals/vhost.md.
 const blockMagic = "npidvblk"
 
 type sessionRecord struct {
