@@ -32,7 +32,7 @@ var ranks = strings.Fields(`
 	internal/control/qmp internal/control/model internal/control/api internal/control/opi
 	sma
 	internal/daemon
-	internal/target internal/host/vfio internal/host internal/host/workload
+	internal/target internal/host/vfio internal/host/virtio internal/host internal/host/workload
 	cmd/npid/internal/supervise cmd/npid/internal/demo cmd/npid
 	cmd/npictl/internal/npictl cmd/npictl
 	cmd/npihost/internal/nbd cmd/npihost/internal/ublk cmd/npihost/internal/report cmd/npihost
@@ -48,7 +48,7 @@ var strangers = map[string][]string{
 	// The model serves every API alike.
 	"internal/control/model": {"google.golang.org/grpc", "proto/sma"},
 	// A host that shared the controller's code could share its mistakes.
-	"internal/host": {"nvmf", "npi"},
+	"internal/host": {"nvmf", "npi", "vhost"},
 }
 
 // rank puts the packages that serve only tests above all others, so that the product cannot import one.
