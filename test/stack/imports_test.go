@@ -34,7 +34,7 @@ var ranks = strings.Fields(`
 	internal/daemon
 	internal/target internal/host/vfio internal/host/virtio internal/host internal/host/workload
 	cmd/npid/internal/supervise cmd/npid/internal/demo cmd/npid
-	cmd/npictl/internal/npictl cmd/npictl
+	cmd/npictl/internal/fleet cmd/npictl/internal/importer cmd/npictl/internal/npictl cmd/npictl
 	cmd/npihost/internal/nbd cmd/npihost/internal/ublk cmd/npihost/internal/report cmd/npihost
 `)
 
