@@ -26,7 +26,7 @@ DATA_PATH := ./accel/... ./bdev/... ./crypto/... ./handover ./hostmem ./npi/... 
 SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
 SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
 
-.PHONY: build prebuilt-tools vault precompile test test-race test-arm64 test-purego test-lookaside test-invariants test-compat test-system test-lab lint generate check-generated fuzz bench packages clean
+.PHONY: grpcurl build prebuilt-tools vault precompile test test-race test-arm64 test-purego test-lookaside test-invariants test-compat test-system test-lab lint generate check-generated fuzz bench packages clean
 
 build:
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -74,13 +74,15 @@ test-compat:
 	GOBIN=$(CURDIR)/bin/tools go install golang.org/x/exp/cmd/apidiff@v$(APIDIFF_VERSION)
 	$(GO_TEST) -tags compat -count=1 ./test/compat $(COMPAT_FLAGS)
 
-# Needs root, fio, openssl, iproute2, nftables and prometheus.
-test-system: vault
+grpcurl:
 	test -x $(PREBUILT)/bin/grpcurl || GOBIN=$(CURDIR)/bin/tools go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v$(GRPCURL_VERSION)
+
+# Needs root, fio, openssl, iproute2, nftables and prometheus.
+test-system: grpcurl vault
 	$(GO_TEST) -tags system -run '^($(SYSTEM_TESTS))$$' $(sort $(dir $(SYSTEM_FILES)))
 
 # Needs root the first time, to build the lab.
-test-lab:
+test-lab: grpcurl
 	test/lab/bin/build
 	$(GO_TEST) -tags lab -count=1 -timeout 30m -v ./test/lab
 
