@@ -38,6 +38,9 @@ type Disk struct {
 	blockShift uint8
 	info       atomic.Pointer[Info] // spares each I/O a call down the stack
 
+	failures    atomic.Uint64
+	lastFailure atomic.Uint32
+
 	swapping sync.Mutex
 
 	mu       sync.Mutex // never held across a wait
@@ -113,6 +116,8 @@ type DiskChannel struct {
 	extents       extentLists
 	spareChildren list.List[IO]
 	stats         Stats
+	summaryTimer  *poller.Timer
+	summary       sharedSummary
 }
 
 // Channel returns the disk's one channel for p, and is called on p. It takes a
@@ -128,6 +133,7 @@ func (d *Disk) Channel(p *poller.Poller) *DiskChannel {
 	d.mu.Unlock()
 
 	c.recheck, c.expiry = c.finishDrains, p.NewTimer(c.expireBlocked)
+	c.summaryTimer = p.NewTimer(c.shareSummary)
 	c.limits.open((*gate)(c), p, d.options.Limiters)
 	if !c.closed {
 		c.below = below.Open(p)
@@ -153,6 +159,7 @@ func (c *DiskChannel) close(done func()) {
 	c.drain(nil, func() {
 		if c.below != nil {
 			c.expiry.Stop()
+			c.summaryTimer.Stop()
 			c.limits.Close()
 			c.below, c.compares = nil, compareBuffers{}
 		}

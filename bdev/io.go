@@ -291,8 +291,8 @@ func (io *IO) finish(status nvme.Status) {
 	if io.buffer.Bytes != nil {
 		c.compares.release(io)
 	}
-	if !io.control && io.whole == nil {
-		c.stats[io.Op].record(io.bytes, c.poller.Now()-io.Fetched, io.request.AtTarget, status == nvme.Success)
+	if io.isCounted() {
+		c.count(io, status)
 	}
 	io.dropExtents()
 	c.ios.Remove(&io.node)

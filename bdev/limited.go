@@ -36,6 +36,8 @@ type limitedChannel struct {
 	poller   *poller.Poller
 	limiters []*Limiter
 	queues   [2]waitQueue
+
+	throttling LimiterStats // this channel's part of all its limiters' counts
 }
 
 func (c *limitedChannel) open(below Channel, p *poller.Poller, limiters []*Limiter) {
@@ -149,6 +151,7 @@ func (q *waitQueue) admit(r *Request) bool {
 		current := limiter.buckets.Load()
 		if q.waitsFor != nil && (now >= q.until || current != q.buckets) {
 			limiter.delayed.Add(int64(now - q.since))
+			q.channel.throttling.Delayed += now - q.since
 			q.waitsFor = nil
 		}
 		if current != q.buckets {
@@ -175,5 +178,6 @@ func (q *waitQueue) reserve(limiter *Limiter, b *tokenBucket, r *Request, now ti
 	if start := b.reserve(now, cost); start > now {
 		q.waitsFor, q.since, q.until = b, now, start
 		limiter.delays.Add(1)
+		q.channel.throttling.Delays++
 	}
 }

@@ -77,13 +77,4 @@ func (s *Stats) add(other *Stats) {
 }
 
 // Stats waits for the pollers, and returns the sum of their counters.
-func (d *Disk) Stats() *Stats {
-	d.mu.Lock()
-	channels := d.channels
-	d.mu.Unlock()
-	sum := new(Stats)
-	for _, c := range channels {
-		c.poller.Call(func() { sum.add(&c.stats) })
-	}
-	return sum
-}
+func (d *Disk) Stats() *Stats { return &d.Activity().Stats }

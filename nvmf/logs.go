@@ -30,7 +30,7 @@ func (c *Controller) getLogPage(r *Request) nvme.Status {
 		c.state.events.changed = everyNamespace // The predecessor may have emptied the list, and naming too many does no harm.
 	}
 	var of *namespace
-	if page == nvme.LogSMART && !namesController(command.NSID) && !c.subsystem.isDiscovery() {
+	if (page == nvme.LogSMART || page == logLatency) && !namesController(command.NSID) && !c.subsystem.isDiscovery() {
 		if of = c.subsystem.namespace(command.NSID); of == nil {
 			return cmp.Or(c.checkFeatureNamespace(command.NSID), inactiveNamespace)
 		}
@@ -74,6 +74,10 @@ func (c *Controller) logPage(page uint8, of *namespace) []byte {
 		return c.changedNamespacesLog()
 	case nvme.LogCommandEffects:
 		return c.effectsLog()
+	case logLatency:
+		if of != nil { // The controller as a whole has no such log.
+			return of.latencyLog()
+		}
 	}
 	return nil
 }

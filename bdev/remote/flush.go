@@ -27,7 +27,7 @@ func (t *task) advanceFlush() {
 		return
 	}
 	if to == nil {
-		to = c.choose(routes)
+		to = c.choose(routes, false)
 	}
 	if to == nil || to.suspended() {
 		t.flushedUpTo = 0

@@ -15,8 +15,7 @@ func (g *pollGroup) recall() {
 	for c := g.channels.Front(); c != nil; c = c.node.Next() {
 		for t := c.tasks.Front(); t != nil; t = t.node.Next() {
 			if r := t.route; r != nil && !r.takesIO() && t.command.Sent == notSent && c.queueOf(r).Abandon(&t.command) {
-				c.commandEnded(r, &t.command)
-				t.route = nil
+				t.withdrawn()
 				c.park(t.request)
 			}
 		}

@@ -26,6 +26,7 @@ type route struct {
 
 	draining atomic.Bool    // it takes only the flushes that its own writes need
 	inFlight []commandCount // by poller
+	meters   []*meter       // likewise
 }
 
 // commandCount belongs to one poller, and fills a cache line.
@@ -97,8 +98,11 @@ func raiseTo(value *atomic.Uint64, least uint64) bool {
 
 // choose returns the route for the next command, or nil if none takes I/O. It prefers ANA optimized ones
 // (NVMe 1.4, 8.20).
-func (c *channel) choose(routes []*route) *route {
+func (c *channel) choose(routes []*route, forRead bool) *route {
 	policy, start := Policy(c.volume.policy.Load()), 0
+	if policy == LeastLatency {
+		return c.fastest(routes, forRead)
+	}
 	if policy != Failover && len(routes) > 1 {
 		start = c.nextRoute % len(routes)
 	}

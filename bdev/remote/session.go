@@ -190,7 +190,7 @@ func (s *session) newRoute(nsid uint32, blockBytes int) *route {
 	f := s.path.fabric
 	f.routesMade++
 	r := &route{session: s, serial: f.routesMade, nsid: nsid, maxBlocks: uint32(s.maxBytes / blockBytes)}
-	r.inFlight = make([]commandCount, len(f.pollGroups))
+	r.inFlight, r.meters = make([]commandCount, len(f.pollGroups)), newMeters(f.pollGroups)
 	for _, group := range s.queues {
 		r.shares = append(r.shares, group.NewShare())
 	}

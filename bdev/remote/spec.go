@@ -155,9 +155,10 @@ const (
 	Failover        Policy = iota // stay on one path while it is among the best
 	RoundRobin                    // take them in turn
 	LeastQueueDepth               // take the one with the fewest commands from this poller
+	LeastLatency                  // take the one that answers this poller soonest
 )
 
-var policyNames = [...]string{"failover", "round-robin", "least-queue-depth"}
+var policyNames = [...]string{"failover", "round-robin", "least-queue-depth", "latency"}
 
 func (p Policy) String() string {
 	if int(p) >= len(policyNames) {

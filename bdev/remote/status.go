@@ -45,6 +45,10 @@ type PathStatus struct {
 	NSID       uint32   // likewise
 	Err        error    // the last failure, kept after it is over
 	Reconnects uint64   // of the connection, which volumes may share
+
+	// These are set while the path is live.
+	Traffic    PathTraffic
+	Negotiated Negotiated
 }
 
 // PathState is how far a path has come.
@@ -139,6 +143,7 @@ func (vp *volumePath) status() PathStatus {
 	switch {
 	case vp.route != nil:
 		status.State, status.ANA, status.NSID = PathLive, vp.route.state(), vp.route.nsid
+		status.Traffic, status.Negotiated = vp.volume.traffic(vp.route), vp.route.session.negotiated()
 	case vp.refusal != nil:
 		status.State, status.Err = PathRefused, vp.refusal
 	case p.err != nil && p.session == nil:

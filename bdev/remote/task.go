@@ -90,7 +90,7 @@ func (t *task) advance() {
 	if c.volume.fences.covers(t.remaining()) {
 		to = nil
 	} else if to == nil {
-		to = c.choose(*c.volume.routes.Load())
+		to = c.choose(*c.volume.routes.Load(), r.Op == bdev.OpRead)
 	}
 	switch {
 	case to == nil:
@@ -160,6 +160,7 @@ func (t *task) useOwnData(region *accel.Region, size int) {
 
 func (t *task) send(to *route) {
 	t.route = to
+	t.channel.meterOf(to).sent(&t.command)
 	t.channel.send(to, &t.command)
 }
 
@@ -172,6 +173,7 @@ func (t *task) commandDone(result tcp.Result) {
 	c, from, r := t.channel, t.route, t.request
 	t.route = nil
 	atTarget := c.commandEnded(from, &t.command)
+	c.meterOf(from).ended(&t.command, succeeded(result))
 	if t.child.end != 0 {
 		t.updateFence(from, result)
 	} else if t.command.NVMe.Opcode == nvme.OpFlush {
@@ -247,8 +249,7 @@ func (t *task) cancel(status nvme.Status) {
 		t.retryTimer.Stop()
 		c.unpark(t.request)
 	case c.queueOf(t.route).Abandon(&t.command):
-		c.commandEnded(t.route, &t.command)
-		t.route = nil
+		t.withdrawn()
 	default:
 		t.request.AtTarget += c.timeAtTarget(&t.command)
 		if t.child.end != 0 {
@@ -256,6 +257,13 @@ func (t *task) cancel(status nvme.Status) {
 		}
 	}
 	t.finish(status)
+}
+
+// withdrawn undoes send, for a command that the queue has given back.
+func (t *task) withdrawn() {
+	t.channel.commandEnded(t.route, &t.command)
+	t.channel.meterOf(t.route).ended(&t.command, false)
+	t.route = nil
 }
 
 func (t *task) finish(status nvme.Status) {

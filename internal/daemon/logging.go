@@ -19,12 +19,17 @@ import (
 const flushLimit = 500 * time.Millisecond
 
 // Logs is the process's standard error, behind a queue that makes nobody wait.
-type Logs struct{ queue *logqueue.Queue }
+type Logs struct {
+	queue   *logqueue.Queue
+	journal bool
+}
+
+func newLogs(output *os.File) *Logs { return &Logs{logqueue.New(output), isJournal(output)} }
 
 // OpenLogs takes standard error over. Call it once, and Flush before the process exits.
 func OpenLogs() *Logs {
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // Go would exit when the reader does.
-	l := &Logs{logqueue.New(os.Stderr)}
+	l := newLogs(os.Stderr)
 	if os.Getenv("GRPC_GO_LOG_SEVERITY_LEVEL") == "" {
 		grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, l.queue))
 	}
@@ -38,6 +43,9 @@ func (l *Logs) Logger(settings config.Log) *zap.Logger {
 	encoder := zapcore.NewConsoleEncoder(format)
 	if settings.Format == "json" {
 		encoder = zapcore.NewJSONEncoder(format)
+	}
+	if l.journal {
+		encoder = journalEncoder{encoder}
 	}
 	output := zapcore.AddSync(l.queue)
 	log := zap.New(zapcore.NewCore(encoder, output, settings.Level), zap.ErrorOutput(output))

@@ -48,6 +48,7 @@ func Open(parts Parts, state *store.State) (*Model, error) {
 	m.dropLeftovers()
 	m.watchStoredKeys()
 	go m.watchGuestMemory()
+	go m.watchHealth()
 	return m, nil
 }
 

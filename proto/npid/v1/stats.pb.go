@@ -110,12 +110,17 @@ type VolumeStats struct {
 	Write    *OperationStats        `protobuf:"bytes,4,opt,name=write,proto3" json:"write,omitempty"`
 	// Flushes, deallocations and the rest.
 	Other *OperationStats `protobuf:"bytes,5,opt,name=other,proto3" json:"other,omitempty"`
-	// Waits that the volume's own rate limits imposed.
+	// Waits that the volume's rate limits imposed, or its device's.
 	Throttled uint64 `protobuf:"varint,6,opt,name=throttled,proto3" json:"throttled,omitempty"`
 	// Writes that were held because their fate was unknown.
 	FencedWrites uint64 `protobuf:"varint,7,opt,name=fenced_writes,json=fencedWrites,proto3" json:"fenced_writes,omitempty"`
 	// Bad data digests, in either direction.
-	DigestErrors  uint64 `protobuf:"varint,8,opt,name=digest_errors,json=digestErrors,proto3" json:"digest_errors,omitempty"`
+	DigestErrors uint64 `protobuf:"varint,8,opt,name=digest_errors,json=digestErrors,proto3" json:"digest_errors,omitempty"`
+	// The host's commands that are not complete, and the time since the oldest was fetched.
+	InFlight       uint32               `protobuf:"varint,9,opt,name=in_flight,json=inFlight,proto3" json:"in_flight,omitempty"`
+	OldestInFlight *durationpb.Duration `protobuf:"bytes,10,opt,name=oldest_in_flight,json=oldestInFlight,proto3" json:"oldest_in_flight,omitempty"`
+	// The length of the waits that throttled counts.
+	ThrottledTime *durationpb.Duration `protobuf:"bytes,11,opt,name=throttled_time,json=throttledTime,proto3" json:"throttled_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -204,6 +209,27 @@ func (x *VolumeStats) GetDigestErrors() uint64 {
 		return x.DigestErrors
 	}
 	return 0
+}
+
+func (x *VolumeStats) GetInFlight() uint32 {
+	if x != nil {
+		return x.InFlight
+	}
+	return 0
+}
+
+func (x *VolumeStats) GetOldestInFlight() *durationpb.Duration {
+	if x != nil {
+		return x.OldestInFlight
+	}
+	return nil
+}
+
+func (x *VolumeStats) GetThrottledTime() *durationpb.Duration {
+	if x != nil {
+		return x.ThrottledTime
+	}
+	return nil
 }
 
 type PollerStats struct {
@@ -320,7 +346,7 @@ const file_npid_v1_stats_proto_rawDesc = "" +
 	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\x12\x16\n" +
 	"\x06errors\x18\x03 \x01(\x04R\x06errors\x123\n" +
 	"\alatency\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\alatency\x12%\n" +
-	"\x0elatency_counts\x18\x05 \x03(\x04R\rlatencyCounts\"\xb5\x02\n" +
+	"\x0elatency_counts\x18\x05 \x03(\x04R\rlatencyCounts\"\xd9\x03\n" +
 	"\vVolumeStats\x12\x1b\n" +
 	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\x12\x16\n" +
 	"\x06device\x18\x02 \x01(\tR\x06device\x12+\n" +
@@ -329,7 +355,11 @@ const file_npid_v1_stats_proto_rawDesc = "" +
 	"\x05other\x18\x05 \x01(\v2\x17.npid.v1.OperationStatsR\x05other\x12\x1c\n" +
 	"\tthrottled\x18\x06 \x01(\x04R\tthrottled\x12#\n" +
 	"\rfenced_writes\x18\a \x01(\x04R\ffencedWrites\x12#\n" +
-	"\rdigest_errors\x18\b \x01(\x04R\fdigestErrors\"\x99\x02\n" +
+	"\rdigest_errors\x18\b \x01(\x04R\fdigestErrors\x12\x1b\n" +
+	"\tin_flight\x18\t \x01(\rR\binFlight\x12C\n" +
+	"\x10oldest_in_flight\x18\n" +
+	" \x01(\v2\x19.google.protobuf.DurationR\x0eoldestInFlight\x12@\n" +
+	"\x0ethrottled_time\x18\v \x01(\v2\x19.google.protobuf.DurationR\rthrottledTime\"\x99\x02\n" +
 	"\vPollerStats\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12-\n" +
 	"\x04busy\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04busy\x12\x14\n" +
@@ -365,12 +395,14 @@ var file_npid_v1_stats_proto_depIdxs = []int32{
 	0, // 1: npid.v1.VolumeStats.read:type_name -> npid.v1.OperationStats
 	0, // 2: npid.v1.VolumeStats.write:type_name -> npid.v1.OperationStats
 	0, // 3: npid.v1.VolumeStats.other:type_name -> npid.v1.OperationStats
-	3, // 4: npid.v1.PollerStats.busy:type_name -> google.protobuf.Duration
-	5, // [5:5] is the sub-list for method output_type
-	5, // [5:5] is the sub-list for method input_type
-	5, // [5:5] is the sub-list for extension type_name
-	5, // [5:5] is the sub-list for extension extendee
-	0, // [0:5] is the sub-list for field type_name
+	3, // 4: npid.v1.VolumeStats.oldest_in_flight:type_name -> google.protobuf.Duration
+	3, // 5: npid.v1.VolumeStats.throttled_time:type_name -> google.protobuf.Duration
+	3, // 6: npid.v1.PollerStats.busy:type_name -> google.protobuf.Duration
+	7, // [7:7] is the sub-list for method output_type
+	7, // [7:7] is the sub-list for method input_type
+	7, // [7:7] is the sub-list for extension type_name
+	7, // [7:7] is the sub-list for extension extendee
+	0, // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_npid_v1_stats_proto_init() }

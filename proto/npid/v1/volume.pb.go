@@ -9,6 +9,7 @@ package npidv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -30,6 +31,7 @@ const (
 	MultipathPolicy_MULTIPATH_POLICY_FAILOVER          MultipathPolicy = 1
 	MultipathPolicy_MULTIPATH_POLICY_ROUND_ROBIN       MultipathPolicy = 2
 	MultipathPolicy_MULTIPATH_POLICY_LEAST_QUEUE_DEPTH MultipathPolicy = 3
+	MultipathPolicy_MULTIPATH_POLICY_LATENCY           MultipathPolicy = 4
 )
 
 // Enum value maps for MultipathPolicy.
@@ -39,12 +41,14 @@ var (
 		1: "MULTIPATH_POLICY_FAILOVER",
 		2: "MULTIPATH_POLICY_ROUND_ROBIN",
 		3: "MULTIPATH_POLICY_LEAST_QUEUE_DEPTH",
+		4: "MULTIPATH_POLICY_LATENCY",
 	}
 	MultipathPolicy_value = map[string]int32{
 		"MULTIPATH_POLICY_UNSPECIFIED":       0,
 		"MULTIPATH_POLICY_FAILOVER":          1,
 		"MULTIPATH_POLICY_ROUND_ROBIN":       2,
 		"MULTIPATH_POLICY_LEAST_QUEUE_DEPTH": 3,
+		"MULTIPATH_POLICY_LATENCY":           4,
 	}
 )
 
@@ -918,7 +922,10 @@ type Path struct {
 	AnaState  string `protobuf:"bytes,3,opt,name=ana_state,json=anaState,proto3" json:"ana_state,omitempty"`
 	LastError string `protobuf:"bytes,4,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
 	// Of the connection, which volumes of one subsystem share.
-	Reconnects    uint64 `protobuf:"varint,5,opt,name=reconnects,proto3" json:"reconnects,omitempty"`
+	Reconnects uint64 `protobuf:"varint,5,opt,name=reconnects,proto3" json:"reconnects,omitempty"`
+	// These two are set while a path to a volume is live.
+	Traffic       *PathTraffic `protobuf:"bytes,6,opt,name=traffic,proto3" json:"traffic,omitempty"`
+	Negotiated    *Negotiated  `protobuf:"bytes,7,opt,name=negotiated,proto3" json:"negotiated,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -988,6 +995,179 @@ func (x *Path) GetReconnects() uint64 {
 	return 0
 }
 
+func (x *Path) GetTraffic() *PathTraffic {
+	if x != nil {
+		return x.Traffic
+	}
+	return nil
+}
+
+func (x *Path) GetNegotiated() *Negotiated {
+	if x != nil {
+		return x.Negotiated
+	}
+	return nil
+}
+
+// One volume's reads and writes on a path, since the path last became live.
+type PathTraffic struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Those that succeeded.
+	Operations uint64 `protobuf:"varint,1,opt,name=operations,proto3" json:"operations,omitempty"`
+	Bytes      uint64 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	InFlight   uint32 `protobuf:"varint,3,opt,name=in_flight,json=inFlight,proto3" json:"in_flight,omitempty"`
+	// The recent mean, or for how long the path has owed an answer if that is longer. Zero if unknown.
+	Latency *durationpb.Duration `protobuf:"bytes,4,opt,name=latency,proto3" json:"latency,omitempty"`
+	// It had a read or write in the last two seconds.
+	InUse bool `protobuf:"varint,5,opt,name=in_use,json=inUse,proto3" json:"in_use,omitempty"`
+	// It is slow or hung, and another path may be much faster.
+	Slow          bool `protobuf:"varint,6,opt,name=slow,proto3" json:"slow,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PathTraffic) Reset() {
+	*x = PathTraffic{}
+	mi := &file_npid_v1_volume_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PathTraffic) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PathTraffic) ProtoMessage() {}
+
+func (x *PathTraffic) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_volume_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PathTraffic.ProtoReflect.Descriptor instead.
+func (*PathTraffic) Descriptor() ([]byte, []int) {
+	return file_npid_v1_volume_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *PathTraffic) GetOperations() uint64 {
+	if x != nil {
+		return x.Operations
+	}
+	return 0
+}
+
+func (x *PathTraffic) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+func (x *PathTraffic) GetInFlight() uint32 {
+	if x != nil {
+		return x.InFlight
+	}
+	return 0
+}
+
+func (x *PathTraffic) GetLatency() *durationpb.Duration {
+	if x != nil {
+		return x.Latency
+	}
+	return nil
+}
+
+func (x *PathTraffic) GetInUse() bool {
+	if x != nil {
+		return x.InUse
+	}
+	return false
+}
+
+func (x *PathTraffic) GetSlow() bool {
+	if x != nil {
+		return x.Slow
+	}
+	return false
+}
+
+// What a target agreed to, which may be less than was offered.
+type Negotiated struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The target asked for DH-HMAC-CHAP, and that succeeded.
+	Authenticated bool `protobuf:"varint,1,opt,name=authenticated,proto3" json:"authenticated,omitempty"`
+	Tls           bool `protobuf:"varint,2,opt,name=tls,proto3" json:"tls,omitempty"`
+	HeaderDigest  bool `protobuf:"varint,3,opt,name=header_digest,json=headerDigest,proto3" json:"header_digest,omitempty"`
+	DataDigest    bool `protobuf:"varint,4,opt,name=data_digest,json=dataDigest,proto3" json:"data_digest,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Negotiated) Reset() {
+	*x = Negotiated{}
+	mi := &file_npid_v1_volume_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Negotiated) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Negotiated) ProtoMessage() {}
+
+func (x *Negotiated) ProtoReflect() protoreflect.Message {
+	mi := &file_npid_v1_volume_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Negotiated.ProtoReflect.Descriptor instead.
+func (*Negotiated) Descriptor() ([]byte, []int) {
+	return file_npid_v1_volume_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Negotiated) GetAuthenticated() bool {
+	if x != nil {
+		return x.Authenticated
+	}
+	return false
+}
+
+func (x *Negotiated) GetTls() bool {
+	if x != nil {
+		return x.Tls
+	}
+	return false
+}
+
+func (x *Negotiated) GetHeaderDigest() bool {
+	if x != nil {
+		return x.HeaderDigest
+	}
+	return false
+}
+
+func (x *Negotiated) GetDataDigest() bool {
+	if x != nil {
+		return x.DataDigest
+	}
+	return false
+}
+
 // A remote namespace, shown to a host by a device.
 type Volume struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1030,7 +1210,7 @@ type Volume struct {
 
 func (x *Volume) Reset() {
 	*x = Volume{}
-	mi := &file_npid_v1_volume_proto_msgTypes[8]
+	mi := &file_npid_v1_volume_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1042,7 +1222,7 @@ func (x *Volume) String() string {
 func (*Volume) ProtoMessage() {}
 
 func (x *Volume) ProtoReflect() protoreflect.Message {
-	mi := &file_npid_v1_volume_proto_msgTypes[8]
+	mi := &file_npid_v1_volume_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1055,7 +1235,7 @@ func (x *Volume) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Volume.ProtoReflect.Descriptor instead.
 func (*Volume) Descriptor() ([]byte, []int) {
-	return file_npid_v1_volume_proto_rawDescGZIP(), []int{8}
+	return file_npid_v1_volume_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Volume) GetSpec() *VolumeSpec {
@@ -1202,7 +1382,7 @@ var File_npid_v1_volume_proto protoreflect.FileDescriptor
 
 const file_npid_v1_volume_proto_rawDesc = "" +
 	"\n" +
-	"\x14npid/v1/volume.proto\x12\anpid.v1\x1a\x11npid/v1/job.proto\x1a\x14npid/v1/limits.proto\"5\n" +
+	"\x14npid/v1/volume.proto\x12\anpid.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x11npid/v1/job.proto\x1a\x14npid/v1/limits.proto\"5\n" +
 	"\x03Key\x12\x15\n" +
 	"\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01R\x03key\x12\x17\n" +
 	"\x04key2\x18\x02 \x01(\tB\x03\x80\x01\x01R\x04key2\"\x94\x01\n" +
@@ -1268,7 +1448,7 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"\tremote_id\x18\x14 \x01(\tR\bremoteIdB\r\n" +
 	"\v_deallocateB\f\n" +
 	"\n" +
-	"_exclusive\"\xa6\x01\n" +
+	"_exclusive\"\x8b\x02\n" +
 	"\x04Path\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12(\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x12.npid.v1.PathStateR\x05state\x12\x1b\n" +
@@ -1277,7 +1457,27 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"last_error\x18\x04 \x01(\tR\tlastError\x12\x1e\n" +
 	"\n" +
 	"reconnects\x18\x05 \x01(\x04R\n" +
-	"reconnects\"\xa5\x06\n" +
+	"reconnects\x12.\n" +
+	"\atraffic\x18\x06 \x01(\v2\x14.npid.v1.PathTrafficR\atraffic\x123\n" +
+	"\n" +
+	"negotiated\x18\a \x01(\v2\x13.npid.v1.NegotiatedR\n" +
+	"negotiated\"\xc0\x01\n" +
+	"\vPathTraffic\x12\x1e\n" +
+	"\n" +
+	"operations\x18\x01 \x01(\x04R\n" +
+	"operations\x12\x14\n" +
+	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\x12\x1b\n" +
+	"\tin_flight\x18\x03 \x01(\rR\binFlight\x123\n" +
+	"\alatency\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\alatency\x12\x15\n" +
+	"\x06in_use\x18\x05 \x01(\bR\x05inUse\x12\x12\n" +
+	"\x04slow\x18\x06 \x01(\bR\x04slow\"\x8a\x01\n" +
+	"\n" +
+	"Negotiated\x12$\n" +
+	"\rauthenticated\x18\x01 \x01(\bR\rauthenticated\x12\x10\n" +
+	"\x03tls\x18\x02 \x01(\bR\x03tls\x12#\n" +
+	"\rheader_digest\x18\x03 \x01(\bR\fheaderDigest\x12\x1f\n" +
+	"\vdata_digest\x18\x04 \x01(\bR\n" +
+	"dataDigest\"\xa5\x06\n" +
 	"\x06Volume\x12'\n" +
 	"\x04spec\x18\x01 \x01(\v2\x13.npid.v1.VolumeSpecR\x04spec\x12\x16\n" +
 	"\x06device\x18\x02 \x01(\tR\x06device\x12\x12\n" +
@@ -1307,12 +1507,13 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10SecretFilesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\x9c\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xba\x01\n" +
 	"\x0fMultipathPolicy\x12 \n" +
 	"\x1cMULTIPATH_POLICY_UNSPECIFIED\x10\x00\x12\x1d\n" +
 	"\x19MULTIPATH_POLICY_FAILOVER\x10\x01\x12 \n" +
 	"\x1cMULTIPATH_POLICY_ROUND_ROBIN\x10\x02\x12&\n" +
-	"\"MULTIPATH_POLICY_LEAST_QUEUE_DEPTH\x10\x03*\xcd\x01\n" +
+	"\"MULTIPATH_POLICY_LEAST_QUEUE_DEPTH\x10\x03\x12\x1c\n" +
+	"\x18MULTIPATH_POLICY_LATENCY\x10\x04*\xcd\x01\n" +
 	"\vTweakLayout\x12\x1c\n" +
 	"\x18TWEAK_LAYOUT_UNSPECIFIED\x10\x00\x12\x18\n" +
 	"\x14TWEAK_LAYOUT_PLAIN64\x10\x01\x12\x1d\n" +
@@ -1355,26 +1556,29 @@ func file_npid_v1_volume_proto_rawDescGZIP() []byte {
 }
 
 var file_npid_v1_volume_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_npid_v1_volume_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_npid_v1_volume_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_npid_v1_volume_proto_goTypes = []any{
-	(MultipathPolicy)(0),   // 0: npid.v1.MultipathPolicy
-	(TweakLayout)(0),       // 1: npid.v1.TweakLayout
-	(KeyStorage)(0),        // 2: npid.v1.KeyStorage
-	(VolumeState)(0),       // 3: npid.v1.VolumeState
-	(PathState)(0),         // 4: npid.v1.PathState
-	(*Key)(nil),            // 5: npid.v1.Key
-	(*Luks2)(nil),          // 6: npid.v1.Luks2
-	(*Encryption)(nil),     // 7: npid.v1.Encryption
-	(*Authentication)(nil), // 8: npid.v1.Authentication
-	(*Tls)(nil),            // 9: npid.v1.Tls
-	(*Connection)(nil),     // 10: npid.v1.Connection
-	(*VolumeSpec)(nil),     // 11: npid.v1.VolumeSpec
-	(*Path)(nil),           // 12: npid.v1.Path
-	(*Volume)(nil),         // 13: npid.v1.Volume
-	nil,                    // 14: npid.v1.Volume.LabelsEntry
-	nil,                    // 15: npid.v1.Volume.SecretFilesEntry
-	(*Limits)(nil),         // 16: npid.v1.Limits
-	(*Job)(nil),            // 17: npid.v1.Job
+	(MultipathPolicy)(0),        // 0: npid.v1.MultipathPolicy
+	(TweakLayout)(0),            // 1: npid.v1.TweakLayout
+	(KeyStorage)(0),             // 2: npid.v1.KeyStorage
+	(VolumeState)(0),            // 3: npid.v1.VolumeState
+	(PathState)(0),              // 4: npid.v1.PathState
+	(*Key)(nil),                 // 5: npid.v1.Key
+	(*Luks2)(nil),               // 6: npid.v1.Luks2
+	(*Encryption)(nil),          // 7: npid.v1.Encryption
+	(*Authentication)(nil),      // 8: npid.v1.Authentication
+	(*Tls)(nil),                 // 9: npid.v1.Tls
+	(*Connection)(nil),          // 10: npid.v1.Connection
+	(*VolumeSpec)(nil),          // 11: npid.v1.VolumeSpec
+	(*Path)(nil),                // 12: npid.v1.Path
+	(*PathTraffic)(nil),         // 13: npid.v1.PathTraffic
+	(*Negotiated)(nil),          // 14: npid.v1.Negotiated
+	(*Volume)(nil),              // 15: npid.v1.Volume
+	nil,                         // 16: npid.v1.Volume.LabelsEntry
+	nil,                         // 17: npid.v1.Volume.SecretFilesEntry
+	(*durationpb.Duration)(nil), // 18: google.protobuf.Duration
+	(*Limits)(nil),              // 19: npid.v1.Limits
+	(*Job)(nil),                 // 20: npid.v1.Job
 }
 var file_npid_v1_volume_proto_depIdxs = []int32{
 	5,  // 0: npid.v1.Encryption.key:type_name -> npid.v1.Key
@@ -1387,19 +1591,22 @@ var file_npid_v1_volume_proto_depIdxs = []int32{
 	10, // 7: npid.v1.VolumeSpec.connection:type_name -> npid.v1.Connection
 	7,  // 8: npid.v1.VolumeSpec.encryption:type_name -> npid.v1.Encryption
 	4,  // 9: npid.v1.Path.state:type_name -> npid.v1.PathState
-	11, // 10: npid.v1.Volume.spec:type_name -> npid.v1.VolumeSpec
-	3,  // 11: npid.v1.Volume.state:type_name -> npid.v1.VolumeState
-	12, // 12: npid.v1.Volume.paths:type_name -> npid.v1.Path
-	16, // 13: npid.v1.Volume.limits:type_name -> npid.v1.Limits
-	12, // 14: npid.v1.Volume.discovery:type_name -> npid.v1.Path
-	14, // 15: npid.v1.Volume.labels:type_name -> npid.v1.Volume.LabelsEntry
-	15, // 16: npid.v1.Volume.secret_files:type_name -> npid.v1.Volume.SecretFilesEntry
-	17, // 17: npid.v1.Volume.job:type_name -> npid.v1.Job
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	13, // 10: npid.v1.Path.traffic:type_name -> npid.v1.PathTraffic
+	14, // 11: npid.v1.Path.negotiated:type_name -> npid.v1.Negotiated
+	18, // 12: npid.v1.PathTraffic.latency:type_name -> google.protobuf.Duration
+	11, // 13: npid.v1.Volume.spec:type_name -> npid.v1.VolumeSpec
+	3,  // 14: npid.v1.Volume.state:type_name -> npid.v1.VolumeState
+	12, // 15: npid.v1.Volume.paths:type_name -> npid.v1.Path
+	19, // 16: npid.v1.Volume.limits:type_name -> npid.v1.Limits
+	12, // 17: npid.v1.Volume.discovery:type_name -> npid.v1.Path
+	16, // 18: npid.v1.Volume.labels:type_name -> npid.v1.Volume.LabelsEntry
+	17, // 19: npid.v1.Volume.secret_files:type_name -> npid.v1.Volume.SecretFilesEntry
+	20, // 20: npid.v1.Volume.job:type_name -> npid.v1.Job
+	21, // [21:21] is the sub-list for method output_type
+	21, // [21:21] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_npid_v1_volume_proto_init() }
@@ -1417,7 +1624,7 @@ func file_npid_v1_volume_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_npid_v1_volume_proto_rawDesc), len(file_npid_v1_volume_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   11,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
