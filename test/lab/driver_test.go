@@ -118,6 +118,7 @@ func (b *twoVolumes) tools(t *testing.T) {
 		"nvme get-feature -H -f 0xe /dev/nvme0":        `timestamp is : [\d,]{13}`,
 		"nvme get-feature -f 0xf /dev/nvme0":           `Keep Alive Timer`,
 		"nvme get-feature -H -f 0x16 /dev/nvme0":       `\(ACRE\)\s*: True`,
+		"nvme get-log -n 1 -i 0xd0 -l 512 /dev/nvme0":  `4e 50 49 44 01 00 17 00 01 00 00 00`,
 		"nvme effects-log /dev/nvme0":                  `Write Zeroes`,
 		"cat " + b.well.sysfs() + "/queue/write_cache": `write back`,
 	} {

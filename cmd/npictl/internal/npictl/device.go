@@ -199,6 +199,9 @@ func (a *app) deleteDevice(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
+	if missing != nil {
+		a.warn([]string{"nothing was deleted; compare the name with `npictl device list`"})
+	}
 	return a.show(reply, func() {
 		if missing != nil { // success all the same, but a typo should show
 			a.printf("There is no device %s.", name)

@@ -91,7 +91,8 @@ func (a *app) rootCommand() *cobra.Command {
 	f.DurationVar(&a.connection.timeout, "timeout", time.Minute, "how long to wait for each reply")
 	f.BoolVar(&a.json, "json", false, "print JSON")
 	root.AddCommand(a.statusCommand(), a.deviceCommand(), a.volumeCommand(), a.qosCommand(),
-		a.accelCommand(), a.topCommand(), a.statsCommand(), a.watchCommand(), a.labelCommand(), a.discoverCommand(), a.exportCommand(), a.applyCommand(), a.importCommand())
+		a.accelCommand(), a.topCommand(), a.statsCommand(), a.watchCommand(), a.labelCommand(), a.discoverCommand(), a.exportCommand(), a.applyCommand(), a.importCommand(),
+		a.bundleCommand())
 	return root
 }
 

@@ -3,6 +3,8 @@ package npictl
 import (
 	"cmp"
 	"context"
+	"fmt"
+	"strconv"
 	"strings"
 
 	"github.com/google/uuid"
@@ -46,7 +48,10 @@ func describeLimits(limits *npidv1.Limits) string {
 	return list(parts...)
 }
 
-func (l limit) addFlag(cmd *cobra.Command) {
+// leastUsualBandwidth is the rate below which a bare number has probably lost its unit.
+const leastUsualBandwidth = 100_000
+
+func (l limit) addFlag(cmd *cobra.Command, warn func([]string)) {
 	name, usage, step := l.direction+"-iops", l.direction+" operations per second, such as 20k", 1000.0
 	if l.bytes {
 		name, usage, step = l.direction+"-bandwidth", l.direction+" bytes per second, such as 200MiB", 1024
@@ -54,6 +59,9 @@ func (l limit) addFlag(cmd *cobra.Command) {
 	cmd.Flags().Var(setter{"rate", func(text string) error {
 		rate, err := parseAmount(text, step)
 		*l.value = &rate
+		if l.bytes && err == nil && 0 < rate && rate < leastUsualBandwidth && text == strconv.FormatUint(rate, 10) {
+			warn([]string{fmt.Sprintf("--%s %[2]s is %[2]s bytes a second; for mebibytes, write %[2]sMiB", name, text)})
+		}
 		return err
 	}}, name, usage)
 }
@@ -83,7 +91,7 @@ func (a *app) setLimitsCommand(owner operand) *cobra.Command {
 	cmd.Flags().SortFlags = false
 	limits := &npidv1.Limits{}
 	for _, l := range limitsOf(limits) {
-		l.addFlag(cmd)
+		l.addFlag(cmd, a.warn)
 	}
 	return a.leaf(cmd, owner, func(ctx context.Context, owner string) error {
 		if proto.Size(limits) == 0 {
