@@ -53,6 +53,8 @@ type Status struct {
 	Failure string
 	// Replays says that Serve adopted a front end, and runs every request that the predecessor left unfinished.
 	Replays bool
+	// Migrating says that the front end has asked for the dirty log, as it does while it copies the VM.
+	Migrating bool
 
 	Interrupts, Stops, Failures, Replayed uint64
 }
@@ -76,7 +78,7 @@ type Device struct {
 	flushFailed atomic.Bool // the guest has yet to hear that a flush of ours failed
 
 	hasDisk, knowsDisk                    atomic.Bool
-	attached, replays                     atomic.Bool
+	attached, replays, logsAll            atomic.Bool
 	queues                                [MaxQueues]atomic.Pointer[queue]
 	failure                               atomic.Pointer[error]
 	interrupts, stops, failures, replayed atomic.Uint64
@@ -231,6 +233,7 @@ func (d *Device) Status() Status {
 	for i := range d.queues {
 		if q := d.queues[i].Load(); q != nil {
 			status.Queues++
+			status.Migrating = d.logsAll.Load()
 			status.InFlight += int(q.shownInFlight.Load())
 			status.Interrupts += q.interrupts.Load()
 		}

@@ -144,3 +144,15 @@ func TestTheGuestHearsOfAFlushThatFailedInAStop(t *testing.T) {
 	}
 	r.succeed(typeFlush, 0)
 }
+
+func TestStatusShowsAMigration(t *testing.T) {
+	r := newRig(t)
+	if r.device.Status().Migrating {
+		t.Error("it migrates before the front end asks for the log")
+	}
+	r.logAll()
+	r.shareLog(logBytes) // Its reply shows that the features have been set.
+	if !r.device.Status().Migrating {
+		t.Error("it does not migrate")
+	}
+}

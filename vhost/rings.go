@@ -175,6 +175,7 @@ func (s *session) settings(index int) settings {
 		logsUsed: ring.logsUsed != 0, usedLog: ring.usedLog,
 	}
 	copy(next.serial[:], s.device.serial)
+	s.device.logsAll.Store(features&featureLogAll != 0)
 	if features&featureLogAll != 0 {
 		next.log = s.log.bytes
 	}

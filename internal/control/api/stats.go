@@ -54,6 +54,7 @@ func volumeStats(d metrics.Device, v metrics.Volume) *npidv1.VolumeStats {
 		Other: sumOperations(commands[bdev.OperationWrite+1:]...),
 
 		Throttled: v.Throttling.Delays, FencedWrites: v.Fabric.FencedWrites, DigestErrors: v.Fabric.DigestErrors,
+		ThrottledTime: durationpb.New(v.Throttling.Delayed), InFlight: uint32(v.InFlight), OldestInFlight: durationpb.New(v.Oldest),
 	}
 }
 

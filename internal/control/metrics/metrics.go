@@ -30,7 +30,7 @@ type Device struct {
 type Host struct {
 	Queues, InFlight                       int
 	Interrupts, Resets, Failures, Replayed uint64
-	Lost                                   bool
+	Lost, Migrating                        bool
 }
 
 // Volume is one volume's counters.
@@ -41,7 +41,11 @@ type Volume struct {
 	Fabric     remote.Status
 	Job        *Job // nil without a rekey or move
 	Labels     map[string]string
-	Throttling bdev.LimiterStats
+	Throttling bdev.LimiterStats // by its own limits, or by its device's
+
+	InFlight         int
+	Oldest           time.Duration
+	AwaitsKeyService bool
 }
 
 // Registry is all of a daemon's metrics.

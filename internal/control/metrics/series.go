@@ -24,6 +24,7 @@ var (
 	deviceResets     = describe("device_resets_total", "device", "Controller resets.")
 	deviceFailures   = describe("device_failures_total", "device", "Times that the controller stopped with a fatal status.")
 	deviceHostLost   = describe("device_host_lost", "device", "1 while a host that no longer reads replies is connected.")
+	deviceMigrating  = describe("device_migrating", "device", "1 while the VM of a virtio-blk device is being migrated away.")
 	deviceReplayed   = describe("device_replayed_commands_total", "device", "Commands taken over from the previous process.")
 	deviceDelays     = describe("device_throttled_total", "device", "Waits imposed by the limits that the device's volumes share.")
 	deviceDelayed    = describe("device_throttled_seconds_total", "device", "The length of those waits.")
@@ -36,7 +37,7 @@ var (
 	volumeLatency    = describe("volume_latency_seconds", "device volume op", "Time from fetching a command to completing it.")
 	volumeWaiting    = describe("volume_wait_seconds_total", "device volume op", "The part of the commands' latency that was spent waiting in npid.")
 	volumeAtTarget   = describe("volume_target_seconds_total", "device volume op", "The part that was spent on the network and at the target.")
-	volumeDelays     = describe("volume_throttled_total", "device volume", "Waits imposed by the volume's own limits.")
+	volumeDelays     = describe("volume_throttled_total", "device volume", "Waits imposed by the volume's limits, or by its device's.")
 	volumeDelayed    = describe("volume_throttled_seconds_total", "device volume", "The length of those waits.")
 	volumeRetries    = describe("volume_retries_total", "device volume", "Commands sent to a target again.")
 	volumeTimeouts   = describe("volume_timeouts_total", "device volume", "Requests that failed because no path served them in time.")
@@ -79,6 +80,9 @@ func (s scrape) devices(devices []Device) {
 			lost = 1
 		}
 		s.gauge(deviceHostLost, lost, d.Name)
+		if d.Host.Migrating || !s.brief {
+			s.gauge(deviceMigrating, one(d.Host.Migrating), d.Name)
+		}
 		s.counter(deviceReplayed, float64(d.Host.Replayed), d.Name)
 		s.counter(deviceDelays, float64(d.Throttling.Delays), d.Name)
 		s.counter(deviceDelayed, d.Throttling.Delayed.Seconds(), d.Name)
@@ -95,6 +99,7 @@ func (s scrape) devices(devices []Device) {
 func (s scrape) volume(v Volume, labels ...string) {
 	s.state(volumeState, volumeStates, v.State, labels...)
 	s.job(v.Job, labels...)
+	s.waiting(v, labels...)
 	s.gauge(volumeSize, float64(v.Bytes), labels...)
 	s.counter(volumeDelays, float64(v.Throttling.Delays), labels...)
 	s.counter(volumeDelayed, v.Throttling.Delayed.Seconds(), labels...)
@@ -108,6 +113,7 @@ func (s scrape) volume(v Volume, labels ...string) {
 		name := strings.ToValidUTF8(path.Name(), "?")
 		s.gauge(pathUp, one(path.State == remote.PathLive), append(labels, name)...)
 		s.counter(pathReconnects, float64(path.Reconnects), append(labels, name)...)
+		s.traffic(path, append(labels, name)...)
 		if path.State == remote.PathLive && !s.brief {
 			s.gauge(pathANA, 1, append(labels, name, path.ANA.String())...)
 		}

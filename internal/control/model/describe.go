@@ -91,6 +91,7 @@ func (m *Model) inspectVolume(v *volume) (*npidv1.Volume, remote.Status) {
 	}
 	m.describeOwnership(&now, message)
 	describeConversion(&now, message)
+	message.Warnings = append(message.Warnings, slowPathWarnings(fabric.Paths)...)
 	for _, path := range fabric.Paths {
 		message.Paths = append(message.Paths, describePath(path))
 	}
@@ -119,6 +120,7 @@ func describePath(path remote.PathStatus) *npidv1.Path {
 	}
 	if path.State == remote.PathLive {
 		message.AnaState = path.ANA.String()
+		message.Traffic, message.Negotiated = describeTraffic(path.Traffic), describeNegotiated(path.Negotiated)
 	}
 	if path.Draining {
 		message.State = npidv1.PathState_PATH_STATE_DRAINING

@@ -115,6 +115,7 @@ func (f *virtioFrontEnd) status() hostStatus {
 	s := f.device.Status()
 	return hostStatus{path: f.path(), attached: s.Attached, ready: s.Queues > 0, failure: s.Failure, Host: metrics.Host{
 		Queues: s.Queues, InFlight: s.InFlight, Interrupts: s.Interrupts, Resets: s.Stops, Failures: s.Failures, Replayed: s.Replayed,
+		Migrating: s.Migrating,
 	}}
 }
 

@@ -32,7 +32,7 @@ type healthLog struct {
 
 	state   remote.State // as last logged
 	since   time.Time
-	stateAt time.Time // of the last line about a worse state
+	stateAt [4]time.Time // by severity, of the last line about a turn for the worse
 
 	failures   uint64
 	failuresAt time.Time
@@ -56,10 +56,10 @@ func (h *healthLog) noteState(now time.Time, is health) {
 		return
 	}
 	if severity[is.state] > severity[h.state] {
-		if now.Sub(h.stateAt) < repeatInterval {
+		if now.Sub(h.stateAt[severity[is.state]]) < repeatInterval {
 			return
 		}
-		h.stateAt = now
+		h.stateAt[severity[is.state]] = now
 	}
 	if h.state == remote.Online {
 		h.since = now

@@ -5,6 +5,7 @@ import (
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/internal/control/metrics"
+	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
 // Measure reads the counters of every device and volume.
@@ -39,18 +40,23 @@ func (m *Model) measure(devices []*device) (all []metrics.Device) {
 			}
 			seen[v.id] = true
 			message, fabric := m.inspectVolume(v)
-			measured.Volumes = append(measured.Volumes, metrics.Volume{
+			counters := metrics.Volume{
 				ID: v.id.String(), State: stateName(message.State), Bytes: message.Blocks * uint64(message.BlockBytes),
-				Commands: m.commandStats(v), Fabric: fabric, Throttling: v.limiter.Stats(), Job: measureJob(message.Job), Labels: message.Labels,
-			})
+				Fabric: fabric, Job: measureJob(message.Job), Labels: message.Labels,
+				AwaitsKeyService: message.State == npidv1.VolumeState_VOLUME_STATE_LOCKED && message.Spec.GetEncryption().GetKeyRef() != "",
+			}
+			if a := m.activity(v); a != nil {
+				counters.Commands, counters.Throttling, counters.InFlight, counters.Oldest = &a.Stats, a.Throttling, a.InFlight, a.Oldest
+			}
+			measured.Volumes = append(measured.Volumes, counters)
 		}
 		all = append(all, measured)
 	}
 	return all
 }
 
-// commandStats is nil while no host can see the volume.
-func (m *Model) commandStats(v *volume) *bdev.Stats {
+// activity is nil while no host can see the volume.
+func (m *Model) activity(v *volume) *bdev.Activity {
 	var disk *bdev.Disk
 	m.read(func() {
 		if v.stack != nil && !v.record.Detaching {
@@ -60,5 +66,5 @@ func (m *Model) commandStats(v *volume) *bdev.Stats {
 	if disk == nil {
 		return nil
 	}
-	return disk.Stats()
+	return disk.Activity()
 }

@@ -39,6 +39,7 @@ var (
 		npidv1.MultipathPolicy_MULTIPATH_POLICY_FAILOVER:          remote.Failover,
 		npidv1.MultipathPolicy_MULTIPATH_POLICY_ROUND_ROBIN:       remote.RoundRobin,
 		npidv1.MultipathPolicy_MULTIPATH_POLICY_LEAST_QUEUE_DEPTH: remote.LeastQueueDepth,
+		npidv1.MultipathPolicy_MULTIPATH_POLICY_LATENCY:           remote.LeastLatency,
 	}
 	storageNames = map[npidv1.KeyStorage]string{
 		npidv1.KeyStorage_KEY_STORAGE_WRAPPED: config.StorageWrapped,

@@ -228,7 +228,7 @@ func TestFabricKeysReachTheDaemon(t *testing.T) {
 	r.expect("device create pf0vf0", 0)
 	r.stdin = "\ufeff# for the array\r\nDHHC-1:00:" + fabricKeyBody + ":\r\n"
 	r.expect("volume attach $V1 -d pf0vf0 --discovery $TARGET --host-secret-file -", 0)
-	r.expect("volume show $V1", 0, "DH-HMAC-CHAP")
+	r.expect("volume show $V1", 0, "none (a secret is set, but the target did not ask for authentication)")
 	r.stdin = "NVMeTLSkey-1:01:" + fabricKeyBody + ":"
 	r.expect("volume attach $V2 -d pf0vf0 --discovery $TARGET --tls-key-file - --timeout 30s", exitFailed, "TLS")
 }

@@ -24,6 +24,8 @@ type volumeRates struct {
 	Write     operationRates `json:"write"`
 	Errors    uint64         `json:"errors"`
 	Throttled uint64         `json:"throttled"`
+	InFlight  uint32         `json:"in_flight"`
+	Oldest    time.Duration  `json:"oldest_ns"`
 }
 
 type operationRates struct {
@@ -49,7 +51,10 @@ func growth[N uint64 | time.Duration](before, after N) N {
 	return after - before
 }
 
-// ratesBetween lists the busiest volume first.
+// stallTime is the age from which a command in flight makes its volume stand out.
+const stallTime = time.Second
+
+// ratesBetween lists stalled volumes first, and then the busiest.
 func ratesBetween(before, after *npidv1.GetStatsResponse) rates {
 	if after.GetUptime().AsDuration() < before.GetUptime().AsDuration() {
 		before = nil // the daemon restarted
@@ -67,10 +72,11 @@ func ratesBetween(before, after *npidv1.GetStatsResponse) rates {
 			Write:     r.operation(old.GetWrite(), v.GetWrite(), after.GetLatencyBounds()),
 			Errors:    growth(errorCount(old), errorCount(v)),
 			Throttled: growth(old.GetThrottled(), v.GetThrottled()),
+			InFlight:  v.GetInFlight(), Oldest: v.GetOldestInFlight().AsDuration(),
 		})
 	}
 	slices.SortStableFunc(r.Volumes, func(a, b volumeRates) int {
-		return cmp.Compare(b.Read.IOPS+b.Write.IOPS, a.Read.IOPS+a.Write.IOPS)
+		return cmp.Or(cmp.Compare(b.Oldest/stallTime, a.Oldest/stallTime), cmp.Compare(b.Read.IOPS+b.Write.IOPS, a.Read.IOPS+a.Write.IOPS))
 	})
 	for i, p := range after.GetPollers() {
 		old := at(before.GetPollers(), i)

@@ -110,14 +110,14 @@ func (a *app) printRates(r rates) error {
 		frame.WriteString(clearScreen)
 	}
 	writeTotals(&frame, r)
-	t := newTable("VOLUME", "DEVICE", "READ/S", "MIB/S", "MEAN", "WRITE/S", "MIB/S", "MEAN", "P99", "NOTE")
+	t := newTable("VOLUME", "DEVICE", "READ/S", "MIB/S", "MEAN", "WRITE/S", "MIB/S", "MEAN", "P99", "IN FLIGHT", "OLDEST", "NOTE")
 	for _, v := range r.Volumes[:shown] {
 		shortID, _, _ := strings.Cut(v.ID, "-")
 		t.row(shortID, v.Device,
 			count(v.Read.IOPS), mebibytes(v.Read), latency(v.Read.MeanLatency),
 			count(v.Write.IOPS), mebibytes(v.Write), latency(v.Write.MeanLatency),
-			latency(max(v.Read.P99Latency, v.Write.P99Latency)),
-			list(when(v.Errors > 0, plural(v.Errors, "error")), when(v.Throttled > 0, "throttled")))
+			latency(max(v.Read.P99Latency, v.Write.P99Latency)), v.InFlight, latency(v.Oldest),
+			list(when(v.Oldest >= stallTime, "stalled"), when(v.Errors > 0, plural(v.Errors, "error")), when(v.Throttled > 0, "throttled")))
 	}
 	t.print(&frame)
 	if hidden := len(r.Volumes) - shown; hidden > 0 {

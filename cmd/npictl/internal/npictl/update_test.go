@@ -19,7 +19,7 @@ func TestUpdateAndRescan(t *testing.T) {
 
 	r.write("secret", daemontest.HostSecret+"\r\n")
 	r.expect("volume update $V1 --host-secret-file $DIR/secret", 0)
-	r.expect("volume show $V1", 0, "DH-HMAC-CHAP")
+	r.expect("volume show $V1", 0, "none (a secret is set, but the target did not ask for authentication)")
 	r.expect("volume update $V1 --tls-identity-version 0", 1, "tls.key")
 	r.expect("volume update $V1 --clear-authentication", 0)
 	r.expect("volume rescan $V1", 0, "8 MiB")

@@ -52,17 +52,6 @@ func (a *app) expandID(ctx context.Context, name string) (string, error) {
 	return found[0], nil
 }
 
-// setting describes a switch that may be left to the daemon's configuration.
-func setting(name string, on *bool) string {
-	switch {
-	case on == nil:
-		return ""
-	case *on:
-		return name + " on"
-	}
-	return name + " off"
-}
-
 func volumeSize(v *npidv1.Volume) string {
 	return when(v.GetBlocks() > 0, byteSize(float64(v.GetBlocks())*float64(v.GetBlockBytes())))
 }
@@ -130,7 +119,6 @@ func (a *app) showVolume(ctx context.Context, id string) error {
 }
 
 func describeVolume(v *npidv1.Volume) *table {
-	const asConfigured = "as in the daemon's configuration"
 	spec, t := v.GetSpec(), &table{}
 	t.field("Volume", spec.GetId())
 	t.field("Device", fmt.Sprintf("%s, namespace %d", v.GetDevice(), v.GetNsid()))
@@ -157,8 +145,8 @@ func describeVolume(v *npidv1.Volume) *table {
 	c := cmp.Or(spec.GetConnection(), &npidv1.Connection{})
 	t.field("Subsystem", v.GetSubnqn())
 	t.field("Host NQN", c.GetHostnqn())
-	t.field("Digests", cmp.Or(list(setting("header", c.HeaderDigest), setting("data", c.DataDigest)), asConfigured))
-	t.field("Security", cmp.Or(list(when(c.GetAuthentication() != nil, "DH-HMAC-CHAP"), when(c.GetTls() != nil, "TLS")), asConfigured))
+	t.field("Digests", describeDigests(v))
+	t.field("Security", describeSecurity(v))
 	t.field("Multipath", word(c.GetMultipath()))
 	for _, p := range v.GetDiscovery() {
 		t.field("Discovery", describePath(p))
@@ -170,7 +158,7 @@ func describeVolume(v *npidv1.Volume) *table {
 }
 
 func describePath(p *npidv1.Path) string {
-	return p.GetAddress() + "  " + list(summarizePath(p), when(p.GetLastError() != "", "last error: "+p.GetLastError()))
+	return p.GetAddress() + "  " + list(summarizePath(p), describeTraffic(p), when(p.GetLastError() != "", "last error: "+p.GetLastError()))
 }
 
 func (a *app) detachVolume(ctx context.Context, id string) error {
@@ -178,6 +166,9 @@ func (a *app) detachVolume(ctx context.Context, id string) error {
 	reply, err := a.client.DetachVolume(ctx, &npidv1.DetachVolumeRequest{VolumeId: id})
 	if err != nil {
 		return err
+	}
+	if missing != nil {
+		a.warn([]string{"nothing was detached; compare the id with `npictl volume list`"})
 	}
 	return a.show(reply, func() {
 		if missing != nil { // success all the same, but a typo should show
