@@ -73,3 +73,61 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "npid drops log lines, because its standard error is not read fast enough."
+      - alert: NpidVolumeLost
+        expr: npid_volume_state{state="lost"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Another card has taken volume {{ $labels.volume }}, and its I/O here fails. Stop its user, and detach it."
+      - alert: NpidVolumeHeld
+        expr: npid_volume_state{state="held"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Volume {{ $labels.volume }} is held, and its host does not see it. Run npictl volume release, or detach it."
+      - alert: NpidVolumeAwaitsKeyService
+        expr: npid_volume_awaits_key_service == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Volume {{ $labels.volume }} is locked, because its key service has not given its key. Run npictl status to see why."
+      - alert: NpidVolumeStalled
+        expr: npid_volume_oldest_command_seconds > 5
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Commands to volume {{ $labels.volume }} wait for over 5 s. Look at npictl top, and at its paths in npictl volume show."
+      - alert: NpidPathSlow
+        expr: npid_path_slow == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The path of volume {{ $labels.volume }} to {{ $labels.path }} is slow or hung. Disable it, or use the multipath policy latency."
+      - alert: NpidJobRetrying
+        expr: npid_volume_job_state{state="retrying"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.kind }} of volume {{ $labels.volume }} makes no progress. Run npictl status to see why."
+      - alert: NpidJobPaused
+        expr: npid_volume_job_state{state="paused"} == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.kind }} of volume {{ $labels.volume }} has been paused for an hour."
+      - alert: NpidMigrationSlow
+        expr: npid_device_migrating == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The VM of device {{ $labels.device }} has been migrating for 30 minutes. Check whether the migration converges."
+      - alert: NpidHostLost
+        expr: npid_device_host_lost == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The host of device {{ $labels.device }} no longer reads replies, so its disks do not work. Restart the VM."
+      - alert: NpidStateInMemory
+        expr: npid_state_in_memory == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "npid runs on a copy of its state, and refuses changes. Run npictl status to see why."

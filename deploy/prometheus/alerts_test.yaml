@@ -134,3 +134,103 @@ tests:
         exp_alerts:
           - exp_labels: {severity: "warning"}
             exp_annotations: {summary: "npid drops log lines, because its standard error is not read fast enough."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_volume_state{device="pf0vf0",volume="v",state="lost"}', values: 0x9 1x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidVolumeLost, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidVolumeLost
+        exp_alerts:
+          - exp_labels: {severity: "critical", device: "pf0vf0", volume: "v", state: "lost"}
+            exp_annotations: {summary: "Another card has taken volume v, and its I/O here fails. Stop its user, and detach it."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_volume_state{device="pf0vf0",volume="v",state="held"}', values: 0x9 1x10}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: NpidVolumeHeld, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidVolumeHeld
+        exp_alerts:
+          - exp_labels: {severity: "warning", device: "pf0vf0", volume: "v", state: "held"}
+            exp_annotations: {summary: "Volume v is held, and its host does not see it. Run npictl volume release, or detach it."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_volume_awaits_key_service{device="pf0vf0",volume="v"}', values: 0x9 1x10}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: NpidVolumeAwaitsKeyService, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidVolumeAwaitsKeyService
+        exp_alerts:
+          - exp_labels: {severity: "critical", device: "pf0vf0", volume: "v"}
+            exp_annotations: {summary: "Volume v is locked, because its key service has not given its key. Run npictl status to see why."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_volume_oldest_command_seconds{device="pf0vf0",volume="v"}', values: 1x9 20x10}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: NpidVolumeStalled, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidVolumeStalled
+        exp_alerts:
+          - exp_labels: {severity: "warning", device: "pf0vf0", volume: "v"}
+            exp_annotations: {summary: "Commands to volume v wait for over 5 s. Look at npictl top, and at its paths in npictl volume show."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_path_slow{device="pf0vf0",volume="v",path="a:4420"}', values: 0x9 1x10}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: NpidPathSlow, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidPathSlow
+        exp_alerts:
+          - exp_labels: {severity: "warning", device: "pf0vf0", volume: "v", path: "a:4420"}
+            exp_annotations: {summary: "The path of volume v to a:4420 is slow or hung. Disable it, or use the multipath policy latency."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_volume_job_state{device="pf0vf0",volume="v",kind="rekey",state="retrying"}', values: 0x9 1x10}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: NpidJobRetrying, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidJobRetrying
+        exp_alerts:
+          - exp_labels: {severity: "warning", device: "pf0vf0", volume: "v", kind: "rekey", state: "retrying"}
+            exp_annotations: {summary: "The rekey of volume v makes no progress. Run npictl status to see why."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_volume_job_state{device="pf0vf0",volume="v",kind="move",state="paused"}', values: 0x9 1x70}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: NpidJobPaused, exp_alerts: []}
+      - eval_time: 79m
+        alertname: NpidJobPaused
+        exp_alerts:
+          - exp_labels: {severity: "warning", device: "pf0vf0", volume: "v", kind: "move", state: "paused"}
+            exp_annotations: {summary: "The move of volume v has been paused for an hour."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_device_migrating{device="vblk0"}', values: 0x9 1x40}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: NpidMigrationSlow, exp_alerts: []}
+      - eval_time: 49m
+        alertname: NpidMigrationSlow
+        exp_alerts:
+          - exp_labels: {severity: "warning", device: "vblk0"}
+            exp_annotations: {summary: "The VM of device vblk0 has been migrating for 30 minutes. Check whether the migration converges."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_device_host_lost{device="pf0vf0"}', values: 0x9 1x10}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: NpidHostLost, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidHostLost
+        exp_alerts:
+          - exp_labels: {severity: "critical", device: "pf0vf0"}
+            exp_annotations: {summary: "The host of device pf0vf0 no longer reads replies, so its disks do not work. Restart the VM."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_state_in_memory{instance="card"}', values: 0x9 1x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NpidStateInMemory, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidStateInMemory
+        exp_alerts:
+          - exp_labels: {severity: "critical", instance: "card"}
+            exp_annotations: {summary: "npid runs on a copy of its state, and refuses changes. Run npictl status to see why."}

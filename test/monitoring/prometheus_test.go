@@ -85,6 +85,17 @@ func metricsOfAlerts(t *testing.T) []string {
 	return regexp.MustCompile(`\b(npid_\w+|up)\b(\{.*?\})?`).FindAllString(string(text), -1)
 }
 
+func wantDocumented(t *testing.T, query string) {
+	t.Helper()
+	reference, err := os.ReadFile("../../docs/reference/metrics.md")
+	must(t, err)
+	for _, name := range regexp.MustCompile(`npid_(\w+)`).FindAllStringSubmatch(query, -1) {
+		if !strings.Contains(string(reference), "`"+name[1]+"`") {
+			t.Errorf("the reference has no metric %s", name[0])
+		}
+	}
+}
+
 func TestAlertsFireWhenTheyShould(t *testing.T) {
 	run(t, exec.Command("promtool", "test", "rules", filepath.Join(filepath.Dir(alertsFile), "alerts_test.yaml")))
 }
@@ -109,6 +120,10 @@ func TestPrometheusHasDataForEveryQuery(t *testing.T) {
 			t.Error("found no queries")
 		}
 		for _, query := range queries {
+			if strings.Contains(query, "npid_volume_job_") { // These have series only during a rekey or move.
+				wantDocumented(t, query)
+				query = "absent(" + query + ")"
+			}
 			rig.Eventually(t, "data for "+query, func() bool { return hasData(query) })
 		}
 	}
