@@ -70,6 +70,9 @@ func (m *Model) Move(ctx context.Context, id uuid.UUID, r *npidv1.MoveVolumeRequ
 		if j := v.record.Job; j != nil && j.Destination != nil && remoteID(j.Destination.Volume.Spec) == to {
 			return nil
 		}
+		if v.record.Origin != "" { // Its next attach would be of the old namespace.
+			return Errorf(FailedPrecondition, "volume %s was attached for OPI's %s, which cannot follow a move", id, v.record.Origin)
+		}
 		if err := cmp.Or(checkIdle(v), checkOwned(v.record)); err != nil {
 			return err
 		}

@@ -159,6 +159,15 @@ func TestOtherAPIsObjects(t *testing.T) {
 	}
 }
 
+func TestVolumeCannotMoveFromUnderItsResources(t *testing.T) {
+	r := start(t)
+	r.do(r.drive()...)
+	_, err := r.Control.MoveVolume(t.Context(), &npidv1.MoveVolumeRequest{VolumeId: r.IDs[0].String(), Destination: r.Volume(1)})
+	if status.Code(err) != codes.FailedPrecondition || !strings.Contains(err.Error(), namespaceName) {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestUpdates(t *testing.T) {
 	r := newRig(t)
 	twoPorts, err := target.Start(target.Config{Listen: []string{"127.0.0.1:0", "127.0.0.1:0"}, Namespaces: []target.Namespace{{Bytes: 1 << 20}}})
