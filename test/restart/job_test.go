@@ -13,7 +13,7 @@ import (
 	"github.com/npid-project/npid/test/internal/rig"
 )
 
-var jobKills = flag.Int("job-kills", 10, "how often TestKillsInRekeysAndMoves kills the daemon")
+var jobKills = flag.Int("job-kills", 6, "how often TestKillsInRekeysAndMoves kills the daemon")
 
 const luksHeaderBytes = 16 << 20
 

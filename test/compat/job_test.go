@@ -1,0 +1,36 @@
+//go:build compat
+
+package compat
+
+import (
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/npid-project/npid/test/internal/rig"
+)
+
+// The first release would write over a LUKS2 header, and would not mirror a moving volume's writes.
+func TestFirstReleaseRefusesLUKSAndMoves(t *testing.T) {
+	for _, field := range []string{"luks2", "remoteId"} {
+		target, daemon := rig.StartTargetSized(t, 17<<20, 17<<20), rig.StartDaemon(t, rig.Options{})
+		id, device := target.VolumeIDs[0], daemon.CreateDevice(t, rig.Function(0))
+		if field == "luks2" {
+			daemon.Attach(t, device, rig.LUKSVolume(id, target.Address, true))
+		} else {
+			daemon.Attach(t, device, rig.Volume(id, target.Address))
+			daemon.Move(t, id, rig.Volume(target.VolumeIDs[1], target.Address), new(uint64(1)))
+		}
+		must(t, syscall.Kill(daemon.PID(), syscall.SIGSTOP))
+		folder := rig.Folder(t)
+		err := exec.Command("cp", "-a", daemon.Path("state"), folder).Run()
+		must(t, syscall.Kill(daemon.PID(), syscall.SIGCONT))
+		must(t, err)
+		output, err := exec.CommandContext(rig.Context(t), rig.Release("ebb7979").Program(t, "npid"), "serve",
+			"--config", daemon.Path("npid.yaml"), "--metrics=", "--state-dir", folder+"/state", "--run-dir", folder+"/run").CombinedOutput()
+		if err == nil || !strings.Contains(string(output), field) {
+			t.Errorf("with %s the release ended with %v:\n%s", field, err, output)
+		}
+	}
+}
