@@ -123,6 +123,7 @@
 #    - interface: data0
 #      addresses: [192.0.2.17/24]
 #      mtu: 9000
+#      filter: false
 
 # An example of plugging new devices into a running QEMU. Leave unplug off with
 # QEMU 11.1, which crashes when a device with MSI-X is removed.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -36,6 +37,8 @@ type Config struct {
 	// Links, if set, ends a connection as soon as its link or route goes, and
 	// retries as soon as that returns.
 	Links *linkwatch.Watcher
+	// BeforeDial, if set, is told each address just before a connection to it is tried.
+	BeforeDial func(netip.AddrPort)
 	// Settings must not block or call the fabric. nil gives the defaults.
 	Settings func(Target) Settings
 }

@@ -173,7 +173,7 @@ func (rc *reconnector) connectAs(ctx context.Context, hostID [16]byte, queues in
 	}
 	dial := rc.fabric.dial
 	if dial == nil {
-		dial = binding.DialContext
+		dial = binding.Dialer(rc.fabric.config.BeforeDial).DialContext
 	}
 	var local, remote *net.TCPAddr // set by the first dial, which the others follow
 	s := rc.settings

@@ -28,6 +28,7 @@ import (
 	"github.com/npid-project/npid/internal/control/opi"
 	"github.com/npid-project/npid/internal/control/store"
 	"github.com/npid-project/npid/internal/dirlock"
+	"github.com/npid-project/npid/internal/portfilter"
 	"github.com/npid-project/npid/internal/version"
 )
 
@@ -42,7 +43,8 @@ type Options struct {
 	// Uptime is how long the machine has been up.
 	Uptime time.Duration
 
-	logs *Logs // in place of Log
+	logs   *Logs // in place of Log
+	filter *portfilter.Filter
 }
 
 // Daemon is a running daemon.
@@ -70,7 +72,7 @@ type Daemon struct {
 // If hosts wait in the descriptor store and c cannot be used, it runs on the last good configuration.
 func Start(c *config.Config, options Options) (*Daemon, error) {
 	options.Log, options.Store = cmp.Or(options.Log, zap.NewNop()), cmp.Or(options.Store, handover.None)
-	return startOrFallBack(func() (*config.Config, error) { return c, nil }, options)
+	return startFiltered(func() (*config.Config, error) { return c, nil }, options)
 }
 
 func newDaemon(c *config.Config, options Options) *Daemon {
@@ -110,12 +112,7 @@ func (d *Daemon) start(open func() (openState, error)) error {
 	}
 	d.undo = append(d.undo, lock.Close)
 
-	for _, port := range c.Fabric.Ports {
-		if err := (linkwatch.Port{Interface: port.Interface, Addresses: port.Addresses, MTU: port.MTU}).SetUp(); err != nil {
-			// Volumes may have other paths, so one missing port does not keep them all down.
-			d.log.Error("cannot set up a storage port", zap.String("interface", port.Interface), zap.Error(err))
-		}
-	}
+	d.setUpPorts()
 	serveGRPC, err := d.listenGRPC()
 	if err != nil {
 		return err
@@ -147,6 +144,9 @@ func (d *Daemon) start(open func() (openState, error)) error {
 	}
 	d.metrics = metrics.New(d.model.Measure, d.dataPath.Stats)
 	d.metrics.WatchDaemon(d.measure)
+	d.metrics.WatchFilter(d.options.filter.Status)
+	d.model.AdmitListeners(d.options.filter)
+	d.options.filter.Prune()
 	serveGRPC()
 	d.serveHTTP()
 	d.log.Info("ready", zap.String("version", version.String()), zap.String("grpc", d.GRPCAddress()), zap.String("metrics", d.MetricsAddress()),
@@ -189,7 +189,7 @@ func (d *Daemon) startFabric() *remote.Fabric {
 	} else {
 		d.atStop(links.Close)
 	}
-	fabric := remote.NewFabric(remote.Config{Pollers: d.dataPath.Pollers, Log: d.log, Links: links})
+	fabric := remote.NewFabric(remote.Config{Pollers: d.dataPath.Pollers, Log: d.log, Links: links, BeforeDial: d.options.filter.AdmitTarget})
 	d.atStop(fabric.Close)
 	return fabric
 }

@@ -22,10 +22,14 @@ func (d *Daemon) listen(text string, group int) (listener net.Listener, err erro
 	} else {
 		listener, err = net.Listen(network, address)
 	}
-	if err == nil {
-		d.atStop(func() { listener.Close() })
+	if err != nil {
+		return nil, err
 	}
-	return listener, err
+	d.atStop(func() { listener.Close() })
+	if tcp, ok := listener.Addr().(*net.TCPAddr); ok {
+		d.options.filter.AdmitListener(tcp.AddrPort())
+	}
+	return listener, nil
 }
 
 func listenUnix(path string, group int) (net.Listener, error) {

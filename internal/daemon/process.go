@@ -30,7 +30,7 @@ func Run(ctx context.Context, load func() (*config.Config, error), logs *Logs) e
 	}
 	var uptime unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime) // Zero errs on the safe side.
-	d, err := startOrFallBack(load, Options{logs: logs, Store: descriptors, Uptime: time.Duration(uptime.Nano())})
+	d, err := startFiltered(load, Options{logs: logs, Store: descriptors, Uptime: time.Duration(uptime.Nano())})
 	if err != nil {
 		return err
 	}

@@ -21,7 +21,7 @@ var ranks = strings.Fields(`
 	nvme nvme/auth internal/reservation internal/windowfile
 	accel/xts accel accel/lookaside/internal/engine accel/lookaside
 	poller
-	handover
+	handover internal/portfilter
 	hostmem
 	tcp/pdu tcp/internal/psktls tcp
 	bdev bdev/intent bdev/remote/linkwatch bdev/remote

@@ -28,17 +28,28 @@ type Binding struct {
 
 // DialContext connects from the binding. It has net.Dialer's signature.
 func (b Binding) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	return b.Dialer(nil).DialContext(ctx, network, address)
+}
+
+// Dialer connects from the binding. It first tells announce, unless that is nil, each address that it tries.
+func (b Binding) Dialer(announce func(netip.AddrPort)) *net.Dialer {
 	var d net.Dialer
 	if b.Source.IsValid() {
 		d.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(b.Source, 0))
 	}
-	if b.Interface != "" {
-		d.Control = b.bindToInterface
+	d.Control = func(_, address string, socket syscall.RawConn) error {
+		if target, err := netip.ParseAddrPort(address); err == nil && announce != nil {
+			announce(target)
+		}
+		if b.Interface == "" {
+			return nil
+		}
+		return b.bindToInterface(socket)
 	}
-	return d.DialContext(ctx, network, address)
+	return &d
 }
 
-func (b Binding) bindToInterface(_, _ string, socket syscall.RawConn) error {
+func (b Binding) bindToInterface(socket syscall.RawConn) error {
 	var bindErr error
 	if err := socket.Control(func(fd uintptr) { bindErr = unix.BindToDevice(int(fd), b.Interface) }); err != nil {
 		return err

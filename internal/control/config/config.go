@@ -146,6 +146,7 @@ type Port struct {
 	Interface string         `yaml:"interface"`
 	Addresses []netip.Prefix `yaml:"addresses"`
 	MTU       int            `yaml:"mtu"`
+	Filter    bool           `yaml:"filter,omitempty"`
 }
 
 // QMP is a QEMU to hot-plug devices into.

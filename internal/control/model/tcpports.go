@@ -3,6 +3,7 @@ package model
 import (
 	"sync"
 
+	"github.com/npid-project/npid/internal/portfilter"
 	"github.com/npid-project/npid/nvmf/tcptarget"
 )
 
@@ -10,9 +11,21 @@ import (
 type tcpTarget struct {
 	server *tcptarget.Server
 
-	mu    sync.Mutex
-	ports map[string]*tcptarget.Port // by address
-	users map[*tcptarget.Port]int
+	mu     sync.Mutex
+	ports  map[string]*tcptarget.Port // by address
+	users  map[*tcptarget.Port]int
+	filter *portfilter.Filter // optional
+}
+
+// AdmitListeners opens a filter to the devices' listeners, from now on.
+func (m *Model) AdmitListeners(filter *portfilter.Filter) {
+	t := m.target
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.filter = filter
+	for port := range t.users {
+		filter.AdmitListener(port.Addr())
+	}
 }
 
 func (t *tcpTarget) close() { t.server.Close() }
@@ -30,6 +43,9 @@ func (t *tcpTarget) acquire(addresses []string) (ports []*tcptarget.Port, err er
 				return nil, err
 			}
 			t.ports[port.Addr().String()] = port
+			if t.filter != nil {
+				t.filter.AdmitListener(port.Addr())
+			}
 		}
 		t.users[port]++
 		undo.add(func() { t.release([]*tcptarget.Port{port}) })
@@ -47,6 +63,9 @@ func (t *tcpTarget) release(ports []*tcptarget.Port) {
 			delete(t.users, port)
 			delete(t.ports, port.Addr().String())
 			port.Close()
+			if t.filter != nil {
+				t.filter.WithdrawListener(port.Addr())
+			}
 		}
 	}
 }
