@@ -87,11 +87,8 @@ func TestAFormerHostCannotReachTheNext(t *testing.T) {
 	verify(t, second)
 }
 
-func TestAnIdleHostCostsThePollerNothing(t *testing.T) {
-	drive := start(t)
-	c := drive.Open()
-	_, err := c.NewQueue(t.Context(), 8)
-	must(t, err)
+// awaitSleep returns once the poller has parked every queue, and sleeps until it is woken.
+func awaitSleep(t *testing.T, drive *hosttest.Drive) {
 	p := drive.Pollers[0]
 	sleeps := func() (n uint64) {
 		p.Call(func() { n = p.Stats().Sleeps })
@@ -103,6 +100,14 @@ func TestAnIdleHostCostsThePollerNothing(t *testing.T) {
 		time.Sleep(50 * time.Millisecond)
 		return sleeps() == before+1
 	})
+}
+
+func TestAnIdleHostCostsThePollerNothing(t *testing.T) {
+	drive := start(t)
+	c := drive.Open()
+	_, err := c.NewQueue(t.Context(), 8)
+	must(t, err)
+	awaitSleep(t, drive)
 	verify(t, c)
 }
 
@@ -199,6 +204,7 @@ func TestASuccessorMakesUpForLostMessages(t *testing.T) {
 		},
 		func() error { return c.Enable(t.Context()) },
 	} {
+		awaitSleep(t, drive) // A host does not ring for a queue that is awake.
 		drive.Suspend(t.Context())
 		result := make(chan error, 1)
 		go func() { result <- act() }()
