@@ -120,7 +120,7 @@ func (f *Fabric) Attach(ctx context.Context, spec Spec) (*Volume, error) {
 		}
 	}
 	if err != nil {
-		delete(f.volumes, spec.ID)
+		delete(f.volumes, spec.name())
 		return nil, err
 	}
 	return v, nil
@@ -171,10 +171,10 @@ func (f *Fabric) claim(spec *Spec) error {
 	if f.ctx.Err() != nil {
 		return errClosed
 	}
-	if _, taken := f.volumes[spec.ID]; taken {
+	if _, taken := f.volumes[spec.name()]; taken {
 		return fmt.Errorf("%w: %s", ErrInUse, uuid.UUID(spec.ID))
 	}
-	f.volumes[spec.ID] = nil
+	f.volumes[spec.name()] = nil
 	f.complete(spec)
 	return nil
 }
@@ -209,7 +209,7 @@ func (f *Fabric) acquireDiscoveryClients(spec *Spec) (discoveryClients []*discov
 
 func (f *Fabric) open(spec Spec, identity Identity) *Volume {
 	v := f.newVolume(spec, identity)
-	if f.volumes[spec.ID] = v; spec.Exclusive != nil {
+	if f.volumes[spec.name()] = v; spec.Exclusive != nil {
 		v.startKeeper()
 	}
 	return v

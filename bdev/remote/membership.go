@@ -46,7 +46,7 @@ type rival struct {
 func (vp *volumePath) findRival(s *session, ns *namespace) (found rival) {
 	v := vp.volume
 	others := slices.Concat(v.volumePaths, v.retired)
-	if open := v.fabric.volumes[v.spec.ID]; open != nil && open != v { // v is a probe.
+	if open := v.fabric.volumes[v.spec.name()]; open != nil && open != v { // v is a probe.
 		others = append(others, open.volumePaths...)
 	}
 	for _, other := range others {

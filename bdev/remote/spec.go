@@ -1,6 +1,7 @@
 package remote
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -47,6 +48,8 @@ type Spec struct {
 	FlushInterval time.Duration
 	// FailFlushAfterLoss makes the next flush fail if a controller with unflushed writes is lost.
 	FailFlushAfterLoss bool
+	// Reader, if set, is a name of its own for a volume that will only be read. Such a volume can be open beside others with its ID.
+	Reader [16]byte `json:"-"`
 	// Exclusive, if set, reserves the volume at its target.
 	Exclusive *Exclusive `json:"-"`
 	// Intents, if set, carries write fences from one process to the next.
@@ -62,6 +65,9 @@ type Spec struct {
 	// when it loses its last. It runs on a poller or under a lock: it must not block or call the volume.
 	Fenced func(fenced bool) `json:"-"`
 }
+
+// name is what no two open volumes may share.
+func (s *Spec) name() [16]byte { return cmp.Or(s.Reader, s.ID) }
 
 // DefaultIOTimeout lies inside the 30 seconds that Linux gives a command.
 const DefaultIOTimeout = 27 * time.Second

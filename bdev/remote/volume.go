@@ -90,8 +90,8 @@ func (v *Volume) Close(ctx context.Context) error {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.volumes[v.spec.ID] == v {
-		delete(f.volumes, v.spec.ID)
+	if f.volumes[v.spec.name()] == v {
+		delete(f.volumes, v.spec.name())
 	}
 	return nil
 }

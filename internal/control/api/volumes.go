@@ -27,6 +27,11 @@ func (c *control) AttachVolume(ctx context.Context, r *npidv1.AttachVolumeReques
 		return nil, err
 	}
 	wanted.NSID, wanted.Labels, wanted.SecretFiles = r.Nsid, r.Labels, r.SecretFiles
+	done, err := c.model.NameReader(ctx, wanted, name)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
 	v, err := c.model.Attach(ctx, name, wanted)
 	return &npidv1.AttachVolumeResponse{Volume: v}, err
 }

@@ -14,6 +14,9 @@ func (m *Model) checkAlias(ctx context.Context, wanted *Attachment) error {
 		m.read(func() {
 			for _, v := range m.volumes {
 				known := &v.record.Remote
+				if readsRemote(wanted.spec) && readsBeside(wanted.spec, v.record.Spec) {
+					continue
+				}
 				if (known.NGUID == id || known.UUID == id) && cmp.Or(wanted.spec.Connection.GetSubnqn(), known.SubNQN) == known.SubNQN {
 					other = *v
 				}

@@ -44,7 +44,11 @@ func (m *Model) CreateDevice(ctx context.Context, request *DeviceRequest, wanted
 	if wanted == nil {
 		err = ensure(nil)
 	} else if err = m.checkRoomFor(request.name); err == nil {
-		_, err = m.attachWith(ctx, request.name, wanted, ensure)
+		var done func()
+		if done, err = m.NameReader(ctx, wanted, request.name); err == nil {
+			defer done()
+			_, err = m.attachWith(ctx, request.name, wanted, ensure)
+		}
 	}
 	if err != nil {
 		return nil, err

@@ -13,7 +13,7 @@ import (
 // Detach returns once no write to the volume can land. It does nothing unless
 // the volume is on the named device, or the name is empty.
 func (m *Model) Detach(ctx context.Context, id uuid.UUID, deviceName string) error {
-	v, err := m.withdraw(ctx, id, deviceName)
+	v, err := m.withdraw(ctx, m.idOn(id, deviceName), deviceName)
 	if v == nil {
 		return err
 	}

@@ -29,9 +29,9 @@ func (v *volume) show(disk *bdev.Disk) error {
 	if front, ok := v.device.front.(interface {
 		addAs(uint32, uuid.UUID, store.Identifiers, *bdev.Disk) error
 	}); ok {
-		return front.addAs(v.nsid, v.id, v.record.Shown, disk)
+		return front.addAs(v.nsid, v.shownID(), v.record.Shown, disk)
 	}
-	return v.device.front.add(v.nsid, v.id, disk)
+	return v.device.front.add(v.nsid, v.shownID(), disk)
 }
 
 func (n namespaces) remove(nsid uint32) {

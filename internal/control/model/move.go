@@ -92,6 +92,9 @@ func (m *Model) Move(ctx context.Context, id uuid.UUID, r *npidv1.MoveVolumeRequ
 // newDestination checks a request for a destination, which gets what the host must not see change.
 func (m *Model) newDestination(v *volume, spec *npidv1.VolumeSpec, to uuid.UUID) (*Attachment, error) {
 	have := v.record.Spec
+	if v.isFurtherReader() { // Its host knows it by the id of its namespace.
+		return nil, Errorf(FailedPrecondition, "volume %s is a further attachment of %s, and cannot be moved", v.id, remoteID(have))
+	}
 	if to == remoteID(have) {
 		return nil, Errorf(AlreadyExists, "volume %s is on namespace %s already", v.id, to)
 	}
