@@ -91,7 +91,7 @@ func (b *bench) startMembers(ctx context.Context, plan deployment, undo *cleanup
 		}
 		members = append(members, member{name: build.name, subject: &d.subject})
 	}
-	if b.spdkTree != "" && !plan.tls { // SPDK's handshake with the target fails, for a reason not yet known.
+	if b.hasSPDK(plan) && !plan.tls { // SPDK's handshake with the target fails, for a reason not yet known.
 		s, err := b.startSPDK(ctx, plan, undo)
 		if err != nil {
 			return nil, err

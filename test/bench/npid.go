@@ -44,6 +44,7 @@ type deployment struct {
 	extraVolumes int  // of each device, beyond its first
 	asVM         bool // SPDK offers shadow doorbells only if it offers no mapped ones.
 	tls          bool
+	virtio       bool // virtio-blk devices, and not NVMe ones
 }
 
 func (b *bench) startDaemon(ctx context.Context, program string, plan deployment, undo *cleanups) (d *daemon, err error) {
@@ -94,6 +95,9 @@ func (d *daemon) provision(ctx context.Context, port int, plan deployment) (err 
 	for i := range devices {
 		d.paths = append(d.paths, d.devicePath(i))
 	}
+	if plan.virtio {
+		return d.provisionVirtio(ctx, port, plan.exports)
+	}
 	return severalAtOnce(len(devices), func(i int) error {
 		_, err := d.control.CreateDevice(ctx, &npidv1.CreateDeviceRequest{
 			Spec:   &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_Pcie{Pcie: &npidv1.PcieSpec{VirtualId: uint32(i)}}},
@@ -118,7 +122,7 @@ func (e export) spec(port int, tls bool) *npidv1.VolumeSpec {
 }
 
 func (d *daemon) busyTime(ctx context.Context) (busy time.Duration, err error) {
-	stats, err := d.control.GetStats(ctx, &npidv1.GetStatsRequest{Device: "pf0vf0"})
+	stats, err := d.control.GetStats(ctx, &npidv1.GetStatsRequest{Device: filepath.Base(filepath.Dir(d.paths[0]))})
 	for _, p := range stats.GetPollers() {
 		busy += p.GetBusy().AsDuration()
 	}

@@ -42,9 +42,13 @@ func (b *bench) startSPDK(ctx context.Context, plan deployment, undo *cleanups) 
 	if len(plan.exports) > 1 {
 		memoryMiB = 2560 + 16*len(plan.exports)
 	}
-	s.process, err = startProcess(plan.pollerCPUs, folder, filepath.Join(b.spdkTree, "build", "bin", "nvmf_tgt"),
+	command := []string{b.spdkProgram(plan)}
+	if plan.virtio {
+		command = append(command, "-S", folder)
+	}
+	s.process, err = startProcess(plan.pollerCPUs, folder, append(command,
 		"--cpumask", fmt.Sprint(plan.pollerCPUs), "--rpc-socket", s.socket, "--wait-for-rpc",
-		"--no-huge", "--no-pci", "--mem-size", strconv.Itoa(memoryMiB), "--disable-cpumask-locks", "--num-trace-entries", "0")
+		"--no-huge", "--no-pci", "--mem-size", strconv.Itoa(memoryMiB), "--disable-cpumask-locks", "--num-trace-entries", "0")...)
 	if err != nil {
 		return nil, fmt.Errorf("start SPDK: %w", err)
 	}
@@ -67,8 +71,10 @@ func (s *spdk) configure(ctx context.Context, folder string, port int, plan depl
 	}
 	steps = append(steps,
 		rpc{"framework_start_init", nil},
-		rpc{"keyring_file_add_key", object{"name": "psk", "path": keyFile}},
-		rpc{"nvmf_create_transport", object{"trtype": "VFIOUSER", "disable_mappable_bar0": plan.asVM}})
+		rpc{"keyring_file_add_key", object{"name": "psk", "path": keyFile}})
+	if !plan.virtio {
+		steps = append(steps, rpc{"nvmf_create_transport", object{"trtype": "VFIOUSER", "disable_mappable_bar0": plan.asVM}})
+	}
 	err := s.await(ctx, func() error { return s.call(ctx, "spdk_get_version", nil, nil) })
 	if err == nil {
 		err = s.callEach(ctx, steps)
@@ -78,6 +84,10 @@ func (s *spdk) configure(ctx context.Context, folder string, port int, plan depl
 	}
 	s.paths = make([]string, len(plan.exports))
 	return severalAtOnce(len(plan.exports), func(i int) error {
+		if plan.virtio {
+			s.paths[i] = filepath.Join(folder, "vhost."+strconv.Itoa(i))
+			return s.callEach(ctx, vhostSteps(plan.exports[i], s.paths[i], port))
+		}
 		device := filepath.Join(folder, strconv.Itoa(i))
 		if err := os.Mkdir(device, 0o700); err != nil {
 			return err
@@ -94,8 +104,8 @@ func (s *spdk) callEach(ctx context.Context, steps []rpc) (err error) {
 	return err
 }
 
-// tenantSteps show an export, which has a subsystem to itself, as a device in the given folder.
-func tenantSteps(e export, folder string, port int, tls bool) []rpc {
+// volumeSteps make a bdev of an export, which has a subsystem to itself.
+func volumeSteps(e export, port int, tls bool) (steps []rpc, encrypted string) {
 	id := "t" + strconv.Itoa(e.serial)
 	remote := object{
 		"name": id, "trtype": "tcp", "adrfam": "ipv4", "traddr": "127.0.0.1", "trsvcid": strconv.Itoa(port),
@@ -104,15 +114,23 @@ func tenantSteps(e export, folder string, port int, tls bool) []rpc {
 	if tls {
 		remote["psk"] = "psk"
 	}
-	nqn, encrypted := spdkNQN+id, id+"-encrypted"
+	encrypted = id + "-encrypted"
 	return []rpc{
 		{"bdev_nvme_attach_controller", remote},
 		{"accel_crypto_key_create", object{"name": id, "cipher": "AES_XTS", "key": rig.Key, "key2": rig.Key2}},
 		{"bdev_crypto_create", object{"name": encrypted, "base_bdev_name": id + "n1", "key_name": id}},
+	}, encrypted
+}
+
+// tenantSteps show an export as an NVMe device in the given folder.
+func tenantSteps(e export, folder string, port int, tls bool) []rpc {
+	steps, encrypted := volumeSteps(e, port, tls)
+	nqn := spdkNQN + "t" + strconv.Itoa(e.serial)
+	return append(steps, []rpc{
 		{"nvmf_create_subsystem", object{"nqn": nqn, "allow_any_host": true}},
 		{"nvmf_subsystem_add_ns", object{"nqn": nqn, "namespace": object{"bdev_name": encrypted}}},
 		{"nvmf_subsystem_add_listener", object{"nqn": nqn, "listen_address": object{"trtype": "VFIOUSER", "traddr": folder, "trsvcid": "0"}}},
-	}
+	}...)
 }
 
 // call makes one JSON-RPC call.

@@ -20,6 +20,7 @@ type site struct {
 	tenants     int
 	sectorShift int
 	tls         bool
+	virtio      bool
 }
 
 // fleet is each program under test, set up for a site and with its guests attached. That is slow, so rows share it.
@@ -56,6 +57,8 @@ func tenantRows() (list []row) {
 	}
 	add(site{tenants: 32, sectorShift: 3}, "-512", 4, networkDelay, 1)
 	add(site{tenants: 32, tls: true}, "-tls", 4, networkDelay, 1)
+	add(site{tenants: 32, virtio: true}, "-virtio", 4, 0, 1)
+	add(site{tenants: 1, virtio: true}, "-virtio", 128, 0, 1)
 	add(site{tenants: 1}, "", 1, networkDelay, 1)
 	paced := shape{ioBytes: blockBytes, depth: 1, delay: networkDelay, interval: time.Millisecond}
 	return append(list, row{"vm1-1000-iops", paced, site{tenants: 1}.prepare(), 4})
@@ -85,13 +88,21 @@ func (b *bench) manyTenants(ctx context.Context, at site, s shape) (contenders [
 
 func (b *bench) startFleet(ctx context.Context) error {
 	f := &b.fleet
-	plan := deployment{pollerCPUs: b.cpus.subject, asVM: true, tls: f.tls}
+	plan := deployment{pollerCPUs: b.cpus.subject, asVM: true, tls: f.tls, virtio: f.virtio}
 	for range f.tenants {
 		plan.exports = append(plan.exports, b.load.target.addSubsystem(subsystem{namespaces: 1, sectorShift: f.sectorShift}).exports()...)
 	}
 	var err error
 	if f.members, err = b.startMembers(ctx, plan, &f.undo); err != nil {
 		return err
+	}
+	if plan.virtio {
+		plan.virtio = false
+		d, err := b.startDaemon(ctx, b.program, plan, &f.undo)
+		if err != nil {
+			return err
+		}
+		f.members = append(f.members, member{name: nameNVMe, subject: &d.subject})
 	}
 	for i := range f.members {
 		m, options := &f.members[i], guestOptions{asVM: true, memoryBytes: b.shrunk(fleetMemoryBytes) / f.tenants}
