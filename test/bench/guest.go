@@ -72,6 +72,9 @@ func openNVMe(ctx context.Context, path string, o guestOptions) (_ guest, err er
 		q, err = g.controller.NewQueue(ctx, queueEntries-1)
 		g.queues = append(g.queues, q)
 	}
+	if err == nil && g.controller.IsVirtio() { // SPDK connects to its target only now, and must not be paused halfway.
+		_, err = g.queues[0].Do(ctx, (&request{sectors: 1}).command(), g.buffers.Slice(0, blockBytes))
+	}
 	if err != nil {
 		g.abandon()
 		return nil, err
