@@ -73,7 +73,7 @@ func TestVirtioIsPluggedWithItsVolumeAndReleasedWithIt(t *testing.T) {
 	if qemu.Device("npid-virtio3") != nil {
 		t.Error("QEMU has a device with no disk")
 	}
-	r.create(virtioDevice(3, r.parameters(0)))
+	must(t, r.attach(handle, r.parameters(0)))
 	if plugged := qemu.Device("npid-virtio3"); plugged["driver"] != "vhost-user-blk-pci" || plugged["addr"] != "0x3" {
 		t.Errorf("QEMU has %v", plugged)
 	}

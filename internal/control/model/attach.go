@@ -34,7 +34,9 @@ func (m *Model) Attach(ctx context.Context, deviceName string, wanted *Attachmen
 			return err
 		}
 		return m.commitThen([]store.Change{store.PutVolume(fresh.record)}, []store.Change{store.DeleteVolume(fresh.id.String())}, func() error {
-			m.expose(fresh)
+			if err := m.exposeNew(fresh); err != nil {
+				return err
+			}
 			m.publish(func() { m.enlist(fresh) })
 			return nil
 		})
