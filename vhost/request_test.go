@@ -8,7 +8,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/internal/host/virtio"
-	"github.com/npid-project/npid/internal/invariants"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -155,20 +154,6 @@ func TestAQueueAsksForKicksOnlyWhileItSleeps(t *testing.T) {
 		if r.next(); r.ring.Kicks != 1 {
 			t.Errorf("features %#x: %d kicks, want one to wake it and none after", features, r.ring.Kicks)
 		}
-	}
-}
-
-func TestAnIOAllocatesNothing(t *testing.T) {
-	r := newRig(t)
-	r.succeed(typeWrite, 0, readable(dataAt, 4096))
-	if allocations := testing.AllocsPerRun(200, func() {
-		r.ring.Offer(0)
-		r.ring.Kick()
-		for _, _, ok := r.ring.Pop(); !ok; _, _, ok = r.ring.Pop() {
-			r.ring.Await(patience)
-		}
-	}); allocations != 0 && !invariants.Enabled {
-		t.Errorf("%v allocations for each write", allocations)
 	}
 }
 

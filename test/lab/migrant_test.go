@@ -128,7 +128,8 @@ func (m *migrant) try(timeout time.Duration, command string) bool {
 
 func (m *migrant) run(command string) {
 	m.t.Helper()
-	if !m.try(time.Minute, command) {
+	const explain = "(sleep 20; cat /sys/block/vda/inflight /proc/interrupts; echo w >/proc/sysrq-trigger; dmesg | tail -n 60) & w=$!; "
+	if !m.try(30*time.Second, explain+command+"; status=$?; kill $w; [ $status = 0 ]") {
 		m.t.Fatalf("the guest failed at: %s", command)
 	}
 }

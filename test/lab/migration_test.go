@@ -3,6 +3,7 @@
 package lab
 
 import (
+	"bytes"
 	"crypto/rand"
 	"crypto/sha256"
 	"flag"
@@ -22,7 +23,7 @@ var migrationTrips = flag.Int("migration-trips", 1, "how often TestMigration mov
 // pass over its memory is still to come. Only the dirty log can bring those pages along.
 const (
 	fioMiB       = 16
-	startFio     = "(" + fioVerified + " --filename=/dev/vda --rw=randwrite --bsrange=4k-64k --size=16m --verify_backlog=64 --invalidate=0 --time_based --runtime=1h; touch /tmp/ended) &"
+	startFio     = "(" + fioVerified + " --filename=/dev/vda --rw=randwrite --bsrange=4k-64k --size=16m --verify_backlog=64 --invalidate=0 --eta=never --time_based --runtime=1h; touch /tmp/ended) & true"
 	awaitFio     = `n() { awk '{print $5}' /sys/block/vda/stat; }; goal=$(($(n) + 150)); until [ $(n) -ge $goal ] || [ -e /tmp/ended ]; do usleep 50000; done; [ ! -e /tmp/ended ]`
 	readMiB      = "dd if=/dev/vda bs=1M count=1 skip=%d 2>/dev/null"
 	brokenAnswer = 15 * time.Second
@@ -30,14 +31,25 @@ const (
 
 func TestMigration(t *testing.T) {
 	moves := 2 * *migrationTrips
-	target := rig.StartTargetOf(t, uint64(fioMiB+moves+1)<<20)
+	target := rig.StartTargetOf(t, uint64(fioMiB+moves+2)<<20)
 	var daemons [2]*rig.Daemon
 	var devices [2]*npidv1.Device
 	for i := range daemons {
 		daemons[i] = rig.StartDaemon(t, rig.Options{Supervised: true, Config: loopbackFence})
 		devices[i] = daemons[i].CreateVirtio(t, 0, rig.Volume(target.VolumeIDs[0], target.Address))
 	}
-	samples := writeSamples(t, devices[0], moves+1)
+	t.Cleanup(func() {
+		for _, daemon := range daemons {
+			if problems := daemon.Problems(t); problems != "" {
+				t.Log(problems)
+			}
+		}
+	})
+	outside := openDisk(t, rig.StartDaemon(t, rig.Options{}).CreateVirtio(t, 0, rig.Volume(target.VolumeIDs[0], target.Address)))
+	samples := make([]byte, (moves+1)<<20)
+	_, _ = rand.Read(samples) // It never fails.
+	must(t, outside.WriteAt(t.Context(), samples, fioMiB<<20))
+	cues := mailbox{t, outside, int64(fioMiB+moves+1) << 20}
 	read := func(move int) string { return fmt.Sprintf(readMiB, fioMiB+move) }
 	check := func(move int) string {
 		return fmt.Sprintf("%s | sha256sum | grep -q %x", read(move), sha256.Sum256(samples[move<<20:][:1<<20]))
@@ -65,8 +77,9 @@ func TestMigration(t *testing.T) {
 		if move == moves-1 {
 			socket = withoutLogging(t, socket)
 		}
+		cue := cues.arm(guest, move, read(move))
 		guest = guest.migrate(incoming(socket), func() {
-			if guest.run(read(move) + " >/dev/null"); move%3 == 0 {
+			if cue(); move%3 == 0 {
 				daemons[move%2].Crash(t)
 			}
 		})
@@ -74,23 +87,44 @@ func TestMigration(t *testing.T) {
 		guest.run(awaitFio)
 	}
 
-	guest = guest.migrate(incoming(devices[1].GetPath()), func() { guest.run(read(moves) + " >/dev/null") })
+	guest = guest.migrate(incoming(devices[1].GetPath()), cues.arm(guest, moves, read(moves)))
 	if guest.try(brokenAnswer, check(moves)) {
 		t.Error("the guest has the right data after a migration without the dirty log, so this test proves nothing")
 	}
 }
 
-func writeSamples(t *testing.T, device *npidv1.Device, count int) []byte {
+func openDisk(t *testing.T, device *npidv1.Device) *host.Disk {
 	t.Helper()
-	samples, ctx := make([]byte, count<<20), rig.Context(t)
-	_, _ = rand.Read(samples) // It never fails.
-	controller, err := host.Open(ctx, device.GetPath(), host.Options{})
+	controller, err := host.Open(rig.Context(t), device.GetPath(), host.Options{})
 	must(t, err)
-	disk, err := controller.OpenDisk(ctx, 0)
+	t.Cleanup(controller.Abandon)
+	disk, err := controller.OpenDisk(rig.Context(t), 0)
 	must(t, err)
-	must(t, disk.WriteAt(ctx, samples, fioMiB<<20))
-	must(t, controller.Close(ctx))
-	return samples
+	return disk
+}
+
+// mailbox is a block of the guest's disk. It stands in for the serial port, which can fall silent during a migration.
+type mailbox struct {
+	t      *testing.T
+	disk   *host.Disk
+	offset int64
+}
+
+// arm returns a function that has the guest run a command, and waits until it has.
+func (b mailbox) arm(guest *migrant, number int, command string) (cue func()) {
+	const blockBytes = 4096
+	begin, done, block := fmt.Sprintf("begin%d:", number), fmt.Sprintf("done%d:", number), b.offset/blockBytes
+	guest.run(fmt.Sprintf("(until dd if=/dev/vda iflag=direct bs=4k count=1 skip=%d | grep -q %s; do usleep 200000; done; "+
+		"%s && echo %s | dd of=/dev/vda oflag=direct conv=sync bs=4k seek=%[1]d) >/dev/null 2>&1 & true", block, begin, command, done))
+	return func() {
+		text := make([]byte, blockBytes)
+		copy(text, begin+"\n")
+		must(b.t, b.disk.WriteAt(b.t.Context(), text, b.offset))
+		rig.Eventually(b.t, "the guest to read its sample", func() bool {
+			must(b.t, b.disk.ReadAt(b.t.Context(), text, b.offset))
+			return bytes.HasPrefix(text, []byte(done))
+		})
+	}
 }
 
 func (m *migrant) beginMigration(to *migrant, downtimeMS int, pause bool) {
