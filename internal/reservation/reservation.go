@@ -20,9 +20,16 @@ const (
 
 // The actions of each command, in CDW10.
 const (
-	Register, Unregister, Replace     = 0, 1, 2
-	Acquire, Preempt, PreemptAndAbort = 0, 1, 2
-	Release, Clear                    = 0, 1
+	Register   = 0
+	Unregister = 1
+	Replace    = 2
+
+	Acquire         = 0
+	Preempt         = 1
+	PreemptAndAbort = 2
+
+	Release = 0
+	Clear   = 1
 )
 
 // Other fields of the commands.
