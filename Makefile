@@ -25,8 +25,10 @@ DATA_PATH := ./accel/... ./bdev/... ./crypto/... ./handover ./hostmem ./npi/... 
 	./internal/commit ./internal/crc32c ./internal/invariants ./internal/list ./internal/windowfile ./test/conformance ./test/stack
 SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
 SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
+# These do not fit in CI's half hour.
+LONG_LAB_TESTS := ^Test(GuestKeepsItsDiskWhileTheDaemonIsAway|Driver|GuestIOMMU|VirtioMem|UpdateUnderLinux|ExportWipeAndApplyUnderLinux|OPI|Ublk|RestartsUnderLinux)$$
 
-.PHONY: grpcurl build prebuilt-tools vault precompile test test-race test-arm64 test-purego test-lookaside test-invariants test-compat test-system test-lab lint generate check-generated fuzz bench packages clean
+.PHONY: build prebuilt-tools grpcurl vault precompile test test-race test-arm64 test-purego test-lookaside test-invariants test-compat test-system test-lab test-lab-long lint generate check-generated fuzz bench packages clean
 
 build:
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -84,7 +86,11 @@ test-system: grpcurl vault
 # Needs root the first time, to build the lab.
 test-lab: grpcurl
 	test/lab/bin/build
-	$(GO_TEST) -tags lab -count=1 -timeout 30m -v ./test/lab
+	$(GO_TEST) -tags lab -count=1 -timeout 30m -v -skip '$(LONG_LAB_TESTS)' ./test/lab
+
+test-lab-long: grpcurl
+	test/lab/bin/build
+	$(GO_TEST) -tags lab -count=1 -timeout 60m -v -run '$(LONG_LAB_TESTS)' ./test/lab
 
 lint:
 	go build ./...

@@ -45,8 +45,8 @@ func TestAReadOnlyVolumeServesSeveralDevices(t *testing.T) {
 		daemontest.Must(t, err)
 		found := make([]byte, len(image))
 		daemontest.Must(t, disk.ReadAt(t.Context(), found, 0))
-		if !bytes.Equal(found, image) || disk.WriteAt(t.Context(), image, 0) == nil || disk.Namespace.UUID != r.IDs[0] {
-			t.Errorf("%s read %q from %v, or could write", device.GetName(), found[:4], disk.Namespace.UUID)
+		if !bytes.Equal(found, image) || disk.WriteAt(t.Context(), image, 0) == nil || disk.UUID != r.IDs[0] {
+			t.Errorf("%s read %q from %v, or could write", device.GetName(), found[:4], disk.UUID)
 		}
 		detach(device)
 	}

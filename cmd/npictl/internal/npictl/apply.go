@@ -108,7 +108,7 @@ removes nothing without --prune, and it never erases a volume.`,
 
 // inFile puts the file's name before each line number.
 func inFile(name string, err error) error {
-	if several, ok := err.(interface{ Unwrap() []error }); ok { //nolint:errorlint // Only the outermost is taken apart.
+	if several, ok := err.(interface{ Unwrap() []error }); ok { // Only the outermost is taken apart.
 		var all []error
 		for _, one := range several.Unwrap() {
 			all = append(all, inFile(name, one))
