@@ -4,7 +4,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
+	"github.com/npid-project/npid/tcp"
 )
 
 func (p *simPort) answersAfter(delay time.Duration) {
@@ -109,4 +112,19 @@ func TestStatusGivesWhatWasNegotiated(t *testing.T) {
 			t.Errorf("negotiated %+v", got)
 		}
 	})
+}
+
+// BenchmarkMeter is what measuring its path adds to a command.
+func BenchmarkMeter(b *testing.B) {
+	p, err := poller.New(poller.Config{Driver: accel.Inline()})
+	if err != nil {
+		b.Fatal(err)
+	}
+	defer p.Close()
+	m, command := newMeters([]*pollGroup{{poller: p}})[0], &tcp.Command{NVMe: nvme.Command{Opcode: nvme.OpRead}}
+	b.ReportAllocs()
+	for b.Loop() {
+		m.sent(command)
+		m.ended(command, true)
+	}
 }
