@@ -131,3 +131,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "npid runs on a copy of its state, and refuses changes. Run npictl status to see why."
+      - alert: NpidPortUnfiltered
+        expr: npid_port_filter_attached == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Storage port {{ $labels.interface }} should be filtered, and is not."

@@ -234,3 +234,13 @@ tests:
         exp_alerts:
           - exp_labels: {severity: "critical", instance: "card"}
             exp_annotations: {summary: "npid runs on a copy of its state, and refuses changes. Run npictl status to see why."}
+  - interval: 1m
+    input_series:
+      - {series: 'npid_port_filter_attached{interface="eth1"}', values: 1x9 0x10}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: NpidPortUnfiltered, exp_alerts: []}
+      - eval_time: 19m
+        alertname: NpidPortUnfiltered
+        exp_alerts:
+          - exp_labels: {severity: "warning", interface: "eth1"}
+            exp_annotations: {summary: "Storage port eth1 should be filtered, and is not."}

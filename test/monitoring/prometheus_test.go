@@ -120,7 +120,8 @@ func TestPrometheusHasDataForEveryQuery(t *testing.T) {
 			t.Error("found no queries")
 		}
 		for _, query := range queries {
-			if strings.Contains(query, "npid_volume_job_") { // These have series only during a rekey or move.
+			// These have series only during a rekey or move, or with a filtered port.
+			if strings.Contains(query, "npid_volume_job_") || strings.Contains(query, "npid_port_filter_") {
 				wantDocumented(t, query)
 				query = "absent(" + query + ")"
 			}
