@@ -17,8 +17,9 @@ func (l dirtyLog) mark(address uint64, length int) bool {
 	if last < first || last/8 >= uint64(len(l)) {
 		return false
 	}
-	for page := first; page <= last; page++ {
-		atomic.OrUint32((*uint32)(unsafe.Pointer(&l[page/32*4])), 1<<(page%32))
+	for page := first; page <= last; page = (page | 31) + 1 {
+		count := min(last, page|31) - page + 1 // in this word
+		atomic.OrUint32((*uint32)(unsafe.Pointer(&l[page/32*4])), (1<<count-1)<<(page%32))
 	}
 	return true
 }

@@ -53,7 +53,7 @@ type request struct {
 	taken   bool // from the fetch until it is posted
 	running bool // with the disk
 	revoked bool // this package has cancelled it
-	touched bool // its data may have been written
+	touched int  // how many bytes of its data may have been written
 	status  byte
 	written uint32
 }
@@ -91,7 +91,7 @@ func (r *request) parse(t *hostmem.Table) error {
 	if r.statusAddress = last.Address + uint64(last.Length); t.Resolve(r.statusAddress, 1, true) == nil {
 		return errChainAddress
 	}
-	r.kind, r.sector, r.touched = le.Uint32(r.scratch[:]), le.Uint64(r.scratch[8:]), false
+	r.kind, r.sector, r.touched = le.Uint32(r.scratch[:]), le.Uint64(r.scratch[8:]), 0
 	if r.toGuest = r.kind == typeRead || r.kind == typeGetID; r.toGuest {
 		r.region.Extents, r.dataBytes = writable, c.writeBytes-1
 	} else {
@@ -167,10 +167,13 @@ func (r *request) mapData() nvme.Status {
 	if !q.memory.Table().Reaches(r.region.Extents, r.toGuest) {
 		return unreachable
 	}
-	r.touched = r.touched || r.toGuest
 	r.io.Data().Begin(q.poller.Accel(), r.dataBytes)
 	r.io.Data().AppendCopy(&r.region)
-	return r.setRange(r.sector, uint64(r.dataBytes))
+	status := r.setRange(r.sector, uint64(r.dataBytes))
+	if status == nvme.Success && r.toGuest {
+		r.touched = r.dataBytes
+	}
+	return status
 }
 
 func (r *request) readRange(maxSectors, knownFlags uint32) nvme.Status {
@@ -191,7 +194,7 @@ func (r *request) giveSerial() {
 	serial := r.queue.serial[:min(r.dataBytes, serialBytes)]
 	if !r.queue.memory.Table().Reaches(r.region.Extents, true) {
 		r.finish(statusIOError, 0)
-	} else if r.touched = true; r.region.Write(serial, 0) == nil {
+	} else if r.touched = len(serial); r.region.Write(serial, 0) == nil {
 		r.finish(statusOK, len(serial))
 	} else {
 		r.finish(statusIOError, 0)
@@ -261,8 +264,10 @@ func (r *request) writeStatus(t *hostmem.Table) bool {
 	status[0] = r.status
 	if q := r.queue; q.log != nil {
 		q.logWrite(r.statusAddress, 1)
-		for i := 0; r.touched && i < len(r.region.Extents); i++ {
-			q.logWrite(r.region.Extents[i].Address, r.region.Extents[i].Length)
+		for i, left := 0, r.touched; left > 0; i++ {
+			e := r.region.Extents[i]
+			q.logWrite(e.Address, min(e.Length, left))
+			left -= e.Length
 		}
 	}
 	return true
