@@ -33,3 +33,23 @@ func TestMarkSetsExactlyThePagesOfARange(t *testing.T) {
 		}
 	}
 }
+
+func TestASuspendCompletesNothingThatItCannotLog(t *testing.T) {
+	r := newRig(t)
+	r.storage.with(func() { r.storage.holding = true })
+	r.send(0, typeRead, 0, writable(dataAt, 512))
+	r.storage.await(t, "the read", func() bool { return len(r.storage.held) == 1 })
+	r.logAll() // The log comes later, as after a reconnect in a migration.
+	q := r.device.queues[0].Load()
+	eventually(t, "the features", func() (set bool) { q.poller.Call(func() { set = q.awaitsLog() }); return set })
+	r.storage.release()
+	r.device.Suspend(t.Context())
+	var err error
+	r.store, err = r.store.Successor()
+	must(t, err)
+	r.serve()
+	log := r.shareLog(logBytes)
+	r.next()
+	<-r.stopInBackground()
+	expectDirty(t, log, virtio.UsedAt(ringSize), statusesAt, dataAt)
+}

@@ -178,12 +178,15 @@ func (s *session) announceSize() {
 
 // suspend lets go of the session, and leaves all that is stored.
 func (s *session) suspend(ctx context.Context) {
+	defer s.release()
+	if s.record.features&featureLogAll != 0 && s.log.bytes == nil {
+		return // What completed now would never be logged, so the successor runs it again.
+	}
 	var draining sync.WaitGroup
 	for _, q := range s.queues() {
 		draining.Go(func() { _ = await(ctx, q.drain()) }) // What is left stays marked as in flight.
 	}
 	draining.Wait()
-	s.release()
 }
 
 // close disconnects the front end. Its unfinished requests stay marked in its inflight region.
