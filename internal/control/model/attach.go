@@ -141,6 +141,9 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 	v := m.newVolume(wanted.id, record)
 	v.intents = m.intents.Create(v.intentsName())
 	undo.add(v.intents.Remove)
+	if err := m.checkBeforeTakeOver(ctx, v, wanted); err != nil {
+		return nil, err
+	}
 	limited, cancel := context.WithTimeout(ctx, m.config.Volumes.AttachTimeout)
 	defer cancel()
 	opened, err := m.parts.Fabric.Attach(limited, wanted.claiming(m.remoteSpec(v, v.record, wanted.connection)))

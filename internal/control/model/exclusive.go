@@ -15,6 +15,8 @@ func (m *Model) completeExclusive(a *Attachment) error {
 		return Invalidf("volume.exclusive", "is for the one card that writes, so it cannot go with read_only")
 	case spec.TakeOver && spec.Incoming:
 		return Invalidf("volume.incoming", "leaves the volume with its holder for now, and take_over does not; give only one")
+	case spec.Incoming && spec.Encryption.GetLuks2().GetFormat():
+		return Invalidf("volume.incoming", "leaves the volume with its holder, so it cannot go with format")
 	case spec.TakeOver && !exclusive:
 		return Invalidf("volume.take_over", "needs exclusive")
 	case spec.Incoming && !exclusive:
@@ -44,10 +46,12 @@ func (a *Attachment) claiming(spec remote.Spec) remote.Spec {
 }
 
 // checkRepeatable refuses to report success for a volume that its host cannot use.
-func (v *volume) checkRepeatable() error {
+func (v *volume) checkRepeatable(wanted *Attachment) error {
 	switch {
 	case v.record.Held:
 		return Errorf(FailedPrecondition, "volume %s is held: %v", v.id, errHeld)
+	case wanted.takeOver && v.record.Remote.Claim.Incoming:
+		return Errorf(FailedPrecondition, "volume %s is still with another card, until its host writes; to take it over now, detach it first", v.id)
 	case v.stack == nil || !v.record.Spec.GetExclusive():
 		return nil
 	}

@@ -35,7 +35,7 @@ func (m *Model) repeatAttach(v *volume, deviceName string, wanted *Attachment) e
 	case conflicts(want.Encryption.GetLayout(), have.Encryption.GetLayout()):
 		return Errorf(Invalid, "volume %s is attached with the tweak layout %s", v.id, layouts[have.Encryption.Layout])
 	}
-	if err := cmp.Or(v.checkKey(wanted.key), v.checkRepeatable()); err != nil {
+	if err := cmp.Or(v.checkKey(wanted.key), v.checkRepeatable(wanted)); err != nil {
 		return err
 	}
 	if !wanted.KeepSettings && !satisfies(v.record, want) {
