@@ -21,12 +21,12 @@ export PATH := $(CURDIR)/bin/tools:$(PREBUILT)/bin:$(CURDIR)/bin/vault/bin:$(PAT
 
 # "make lint" runs go vet once for all of these.
 GO_TEST := go test -vet=off
-DATA_PATH := ./accel/... ./bdev/... ./crypto/... ./handover ./hostmem ./npi/... ./nvme ./nvmf/... ./poller ./tcp/... \
+DATA_PATH := ./accel/... ./bdev/... ./crypto/... ./handover ./hostmem ./npi/... ./nvme ./nvmf/... ./poller ./tcp/... ./vhost \
 	./internal/commit ./internal/crc32c ./internal/invariants ./internal/list ./internal/windowfile ./test/conformance ./test/stack
 SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
 SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
 # These do not fit in CI's half hour.
-LONG_LAB_TESTS := ^Test(GuestKeepsItsDiskWhileTheDaemonIsAway|Driver|GuestIOMMU|VirtioMem|UpdateUnderLinux|ExportWipeAndApplyUnderLinux|OPI|Ublk|RestartsUnderLinux)$$
+LONG_LAB_TESTS := ^Test(GuestKeepsItsDiskWhileTheDaemonIsAway|Driver|GuestIOMMU|VirtioMem|UpdateUnderLinux|ExportWipeAndApplyUnderLinux|OPI|Ublk|Migration|RestartsUnderLinux)$$
 
 .PHONY: build prebuilt-tools grpcurl vault precompile test test-race test-arm64 test-purego test-lookaside test-invariants test-compat test-system test-lab test-lab-long lint generate check-generated fuzz bench packages clean
 
