@@ -80,7 +80,7 @@ func (c *mirrorChannel) sideDone(t *relay, status nvme.Status) {
 	default:
 		// The host's flushes go to the source alone, so the copy is made durable now. It gets half of the time left.
 		child := t.prepare(c.destination, r.Blocks, c.blockBytes)
-		child.FUA, child.Replayed, child.Unbounded = true, false, false
+		child.FUA = true
 		if now := c.poller.Now(); r.Deadline != 0 {
 			child.Deadline = now + max((r.Deadline-now)/2, time.Millisecond)
 		}

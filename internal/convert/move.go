@@ -96,6 +96,10 @@ func (m *Move) copyZone(ctx context.Context, start uint64, have, want []byte) er
 // Switch puts the disk on the destination, if the two are still the same with the host stopped. commit stores that
 // decision. The disk's size must not be refreshed meanwhile. An error with switched leaves the host stopped for good.
 func (m *Move) Switch(ctx context.Context, commit func() error) (switched bool, err error) {
+	// A card that has taken the source over lets this one read on, but not flush.
+	if err := m.source.Flush(ctx); err != nil {
+		return false, fmt.Errorf("flush the source: %w", err)
+	}
 	resume, err := m.disk.Quiesce(ctx, 0, math.MaxUint64)
 	if err != nil {
 		return false, err

@@ -1,0 +1,64 @@
+package convert
+
+import (
+	"context"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/internal/pollertest"
+	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller"
+)
+
+// answering is a device that holds no data.
+type answering func(*bdev.Request) nvme.Status
+
+func (answering) Info() bdev.Info                    { return bdev.Info{BlockBytes: sector, Blocks: 8, Deallocate: true} }
+func (a answering) Open(*poller.Poller) bdev.Channel { return &answeringChannel{a} }
+func (answering) Close(context.Context) error        { return nil }
+
+type answeringChannel struct{ answer answering }
+
+func (a answeringChannel) Submit(r *bdev.Request) { r.Done(a.answer(r)) }
+func (answeringChannel) Cancel(*bdev.Request)     {}
+func (answeringChannel) Close()                   {}
+
+func succeed(*bdev.Request) nvme.Status { return nvme.Success }
+
+func copiedMirror(source, destination answering) *Mirror {
+	copied := new(atomic.Uint64)
+	copied.Store(source.Info().Blocks)
+	return NewMirror(source, destination, copied)
+}
+
+// The source's write fence may end sooner, above all if it is exclusive.
+func TestReplayedChangeIsFencedAtTheDestinationToo(t *testing.T) {
+	p, fenced := pollertest.Start(t, 1)[0], false
+	mirror := copiedMirror(succeed, func(r *bdev.Request) nvme.Status {
+		fenced = r.Replayed && r.Unbounded
+		return nvme.Success
+	})
+	p.Call(func() {
+		mirror.Open(p).Submit(&bdev.Request{Op: bdev.OpDeallocate, Blocks: 1, Replayed: true, Unbounded: true, Done: func(nvme.Status) {}})
+	})
+	if !fenced {
+		t.Error("the first copy can overtake later writes at the destination")
+	}
+}
+
+func TestMoveDoesNotSwitchFromASourceThatWasTakenOver(t *testing.T) {
+	p := pollertest.Start(t, 1)[0]
+	mirror := copiedMirror(func(r *bdev.Request) nvme.Status {
+		if r.Op == bdev.OpRead {
+			return nvme.Success
+		}
+		return nvme.ReservationConflict
+	}, succeed)
+	disk := bdev.NewDisk(mirror, bdev.DiskOptions{})
+	defer disk.Close()
+	if switched, err := NewMove(disk, mirror, p, time.Time{}, false).Switch(t.Context(), func() error { return nil }); switched || err == nil {
+		t.Errorf("switched: %v, with the error %v", switched, err)
+	}
+}
