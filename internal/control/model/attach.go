@@ -192,6 +192,9 @@ func (m *Model) seal(spec *npidv1.VolumeSpec, secrets store.Secrets) []byte {
 
 // place chooses a volume's namespace id. The caller holds the device's lock until enlist.
 func (m *Model) place(v *volume, d *device) (err error) {
+	if err := checkStays(v, d); err != nil && v.record.Job != nil {
+		return err
+	}
 	v.nsid, err = m.chooseNSID(d, v.id, v.nsid)
 	v.device, v.record.Device, v.record.NSID = d, d.name, v.nsid
 	return err

@@ -83,6 +83,16 @@ func checkOwned(record store.Volume) error {
 	return nil
 }
 
+// checkStays refuses a job on a device that can migrate. The destination's daemon would use the old key or the old
+// namespace, or run the same rekey, and neither daemon can tell that the other has the volume.
+func checkStays(v *volume, d *device) error {
+	if d.kind.isItsVolume {
+		return Errorf(FailedPrecondition, "a rekey or move of volume %s cannot run on a virtio-blk device, whose VM may migrate; "+
+			"run it with the volume on an NVMe device", v.id)
+	}
+	return nil
+}
+
 // rememberUnsettled has the next process keep off a volume for as long as this one's job does, even after a clean stop.
 func (v *volume) rememberUnsettled() {
 	if left := time.Until(v.settledAt()); left > 0 {
@@ -145,7 +155,10 @@ func (m *Model) dropJob(v *volume) bool {
 	if v.job != nil {
 		v.job.stop()
 	}
-	return v.record.Job == nil || isRekey(v.record.Job) || m.dropDestination(v) == nil
+	if isRekey(v.record.Job) { // No write fence covers an earlier process's part of it.
+		return m.sleep(time.Until(v.settledAt()))
+	}
+	return v.record.Job == nil || m.dropDestination(v) == nil
 }
 
 // UpdateJob pauses or resumes a rekey or move, or changes its rate.

@@ -3,6 +3,8 @@ package model
 import (
 	"encoding/json"
 
+	"go.uber.org/zap"
+
 	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/internal/control/store"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
@@ -33,4 +35,35 @@ func (m *Model) inheritKey(v *volume, secrets *store.Secrets) bool {
 	return ok && json.Unmarshal(text, secrets) == nil
 }
 
-func (m *Model) dropKey(v *volume) { m.parts.Descriptors.Remove(v.cachedKeyName()) }
+func (m *Model) dropKey(v *volume) {
+	m.parts.Descriptors.Remove(v.cachedKeyName())
+	m.dropDoubt(v)
+}
+
+// A successor trusts the LUKS2 keys that it inherits, except those that have a mark with the keeper of descriptors.
+
+func (v *volume) doubtName() string { return "unverified." + v.id.String() }
+
+// doubtKey has a key that did not come from the volume's header compared with it, by this process or a later one.
+func (m *Model) doubtKey(v *volume, with *credentials) {
+	if with.luksKeys.Key == nil || isRekey(v.record.Job) { // A rekey reads the header at every start.
+		return
+	}
+	if with.unverified = true; m.parts.Descriptors == handover.None {
+		return
+	}
+	if err := handover.PutBytes(m.parts.Descriptors, v.doubtName(), nil); err != nil {
+		v.log.Warn("cannot tell the next process to compare the volume's key with its header", zap.Error(err))
+	}
+}
+
+func (m *Model) inheritDoubt(v *volume) bool {
+	_, ok := handover.TakeBytes(m.parts.Descriptors, v.doubtName())
+	return ok
+}
+
+func (m *Model) dropDoubt(v *volume) {
+	if isLUKS(v.record.Spec) {
+		m.parts.Descriptors.Remove(v.doubtName())
+	}
+}

@@ -223,6 +223,7 @@ func (m *Model) verifyHeader(v *volume, disk *bdev.Disk) {
 			}
 			switch {
 			case right && header.Layout() == *layout:
+				m.dropDoubt(v)
 				resume()
 				close(verified)
 				return

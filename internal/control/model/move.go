@@ -73,7 +73,7 @@ func (m *Model) Move(ctx context.Context, id uuid.UUID, r *npidv1.MoveVolumeRequ
 		if v.record.Origin != "" { // Its next attach would be of the old namespace.
 			return Errorf(FailedPrecondition, "volume %s was attached for OPI's %s, which cannot follow a move", id, v.record.Origin)
 		}
-		if err := cmp.Or(checkIdle(v), checkOwned(v.record)); err != nil {
+		if err := cmp.Or(checkIdle(v), checkOwned(v.record), checkStays(v, v.device)); err != nil {
 			return err
 		}
 		wanted, err := m.newDestination(v, proto.CloneOf(spec), to)
@@ -194,7 +194,7 @@ func (m *Model) newMirror(v, to *volume, resumed bool) (*convert.Mirror, error) 
 // storedDestination has no stack yet.
 func (m *Model) storedDestination(v *volume) *volume {
 	to := m.newVolume(v.id, v.record.Job.Destination.Volume)
-	// Each of the host's writes is replayed at the source first, which takes as long. The move waits out its own.
+	// The mirror replays the host's writes here too, and the move waits out its own.
 	to.intents = m.intents.Recover(to.intentsName(), to.fenceTime(), true)
 	return to
 }

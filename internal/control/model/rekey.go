@@ -20,6 +20,9 @@ func (m *Model) Rekey(ctx context.Context, id uuid.UUID, r *npidv1.RekeyVolumeRe
 		if isRekey(v.record.Job) {
 			return nil
 		}
+		if err := checkStays(v, v.device); err != nil {
+			return err
+		}
 		return m.changeHeader(ctx, v, func(ctx context.Context, header *luks.Header) error { return m.beginRekey(ctx, v, header, r) })
 	})
 }

@@ -65,8 +65,9 @@ func (m *Model) restoreVolume(v *volume, adopted bool) {
 	}
 	var with credentials
 	if err == nil {
-		with, err = parseSecrets(v.record.Spec, secrets)
-		with.unverified = !adopted
+		if with, err = parseSecrets(v.record.Spec, secrets); m.inheritDoubt(v) || !adopted {
+			m.doubtKey(v, &with)
+		}
 	}
 	if err == nil {
 		err = m.reopen(v, with)

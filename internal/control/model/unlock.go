@@ -67,6 +67,7 @@ func (m *Model) unlockWith(v *volume, given store.Secrets) error {
 		}
 		m.publish(func() { v.record = record })
 	}
+	m.doubtKey(v, &opening)
 	if err := m.cacheKey(v, secrets); err != nil {
 		return err
 	}
