@@ -125,10 +125,26 @@ func encode(fields any, spec proto.Message) []byte {
 		spec, whole.KeyRef, volume.Encryption.KeyRef = volume, volume.Encryption.KeyRef, ""
 	}
 	whole.Spec = encodeMessage(spec)
+	if volume, ok := fields.(*Volume); ok && volume.Held && !volume.Detaching {
+		whole.Spec = markHeld(whole.Spec, true)
+	}
 	text, err := json.Marshal(whole)
 	if err != nil {
 		panic(err)
 	}
+	return text
+}
+
+// markHeld adds or removes a field that makes the first release refuse a spec. It would give a held volume to its host.
+func markHeld(spec json.RawMessage, held bool) json.RawMessage {
+	var fields map[string]json.RawMessage
+	if json.Unmarshal(spec, &fields) != nil || fields == nil {
+		return spec // The spec's parser refuses it.
+	}
+	if delete(fields, "held"); held {
+		fields["held"] = json.RawMessage("true")
+	}
+	text, _ := json.Marshal(fields) // Each value is valid.
 	return text
 }
 
@@ -144,6 +160,9 @@ func decode(text []byte, fields any, spec proto.Message) error {
 	whole := envelope{Fields: fields}
 	if err := json.Unmarshal(text, &whole); err != nil {
 		return err
+	}
+	if volume, ok := fields.(*Volume); ok && volume.Held {
+		whole.Spec = markHeld(whole.Spec, false)
 	}
 	if err := protojson.Unmarshal(whole.Spec, spec); err != nil {
 		return err
