@@ -30,6 +30,9 @@ func TestStaleKeyStaysUnusedAfterARestart(t *testing.T) {
 		replace(t)
 		rig.Eventually(t, "a warning", func() bool { return len(s.daemon.Describe(t, id).GetWarnings()) > 0 })
 	}
+	to := rig.Volume(s.target.VolumeIDs[1], s.target.Address)
+	_, err := s.daemon.Control.MoveVolume(rig.Context(t), &npidv1.MoveVolumeRequest{VolumeId: id, Destination: to})
+	expectRefusal(t, "a move", err, codes.FailedPrecondition, "header")
 }
 
 // No host replays the writes of a rekey, so no write fence covers them.
@@ -78,4 +81,24 @@ func TestDestinationOfALockedVolumeCannotBeAttached(t *testing.T) {
 	s.daemon.UpgradeCold(t)
 	_, err := s.daemon.Control.AttachVolume(rig.Context(t), &npidv1.AttachVolumeRequest{Device: device.GetName(), Volume: destination})
 	expectRefusal(t, "the attach", err, codes.AlreadyExists, "destination")
+}
+
+func TestMoveDoesNotSwitchToAnotherKeysHeader(t *testing.T) {
+	s, id, _ := newLUKSSite(t, 1<<20, npidv1.KeyStorage_KEY_STORAGE_WRAPPED)
+	to := s.target.VolumeIDs[1]
+	s.daemon.Move(t, id, rig.LUKSVolume(to, s.target.Address, true), new(uint64(1)))
+	other := rig.StartDaemon(t, rig.Options{})
+	other.Attach(t, other.CreateDevice(t, rig.Function(0)), rig.LUKSVolume(to, s.target.Address, false))
+	other.Rekey(t, to, nil)
+	other.AwaitJob(t, to)
+	_, err := s.daemon.Control.UpdateJob(rig.Context(t), &npidv1.UpdateJobRequest{VolumeId: id, BytesPerSecond: new(uint64(0))})
+	mustSucceed(t, err)
+	var job *npidv1.Job
+	rig.Eventually(t, "the move to end or fail", func() bool {
+		job = s.daemon.Describe(t, id).GetJob()
+		return job == nil || job.GetLastError() != ""
+	})
+	if !strings.Contains(job.GetLastError(), "header") {
+		t.Errorf("the move is at %v, though no passphrase would open the copy", job)
+	}
 }

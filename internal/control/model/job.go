@@ -64,6 +64,8 @@ func checkIdle(v *volume) error {
 		return Errorf(FailedPrecondition, "volume %s is locked", v.id)
 	case v.record.Job != nil:
 		return Errorf(FailedPrecondition, "volume %s has a rekey or move under way", v.id)
+	case v.stack.awaitsHeader():
+		return Errorf(FailedPrecondition, "the stored key of volume %s has not been found in its LUKS2 header; see `npictl status`", v.id)
 	}
 	return nil
 }

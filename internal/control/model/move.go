@@ -17,6 +17,7 @@ import (
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/bdev/remote"
+	"github.com/npid-project/npid/crypto/luks"
 	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/internal/control/store"
 	"github.com/npid-project/npid/internal/convert"
@@ -261,8 +262,21 @@ func (m *Model) runMove(v *volume, disk *bdev.Disk, open *move) {
 	m.runJob(v, &job{move: open}, task, func(ctx context.Context) (bool, error) { return m.switchOver(ctx, v, open.destination, task) })
 }
 
+// checkDestinationHeader matters after a backup is restored: no passphrase would open a copy under an outdated key.
+func (m *Model) checkDestinationHeader(ctx context.Context, to *volume, key []byte) error {
+	return m.withHeader(ctx, to, to.stack.remote, func(ctx context.Context, header *luks.Header) error {
+		if right, err := header.HasKey(ctx, key); err != nil || right && header.Layout() == *to.record.LUKS {
+			return err
+		}
+		return Errorf(FailedPrecondition, "the LUKS2 header of the destination has changed since the move began; cancel the move")
+	})
+}
+
 func (m *Model) switchOver(ctx context.Context, v, to *volume, task *convert.Move) (bool, error) {
 	secrets, err := m.destinationSecrets(v)
+	if err == nil && isLUKS(to.record.Spec) {
+		err = m.checkDestinationHeader(ctx, to, luksKeys(secrets).Key)
+	}
 	if err != nil {
 		return false, err
 	}

@@ -23,6 +23,15 @@ type stack struct {
 	verified   chan struct{}       // if there was one, closed when it is found right
 }
 
+func (s *stack) awaitsHeader() bool {
+	select {
+	case <-s.verified:
+		return false
+	default:
+		return s.verified != nil
+	}
+}
+
 func (v *volume) newStack(opened *remote.Volume, with credentials) (_ *stack, err error) {
 	s := &stack{remote: opened, data: opened}
 	if isLUKS(v.record.Spec) {
