@@ -1,13 +1,13 @@
 # npid's settings. Each is shown with its default, or with an example if it has
 # no default. To change one, remove the # before it and before its section.
 # Then run `systemctl reload npid`, which checks the file before it restarts the daemon.
-# Hosts keep their disks across a restart, but not across a stop.
+# Hosts keep their disks across a restart, but a stop takes NVMe drives from VMs.
 # Every key is described in /usr/share/doc/npid/docs/reference/configuration.md.
 
 # The state folder survives a reboot. Keep the run folder on tmpfs.
 #state_dir: /var/lib/npid
 #run_dir: /run/npid
-# How long a restart waits for commands in flight.
+# How long a restart waits for writes in flight.
 #drain_timeout: 2s
 
 #log:
@@ -64,7 +64,7 @@
 #  master_key_ref: vault:secret/data/cards/card-17
 #  previous_master_key_ref: vault:secret/data/cards/card-17-old
 
-# Devices are the NVMe drives that hosts see.
+# Devices are the drives that hosts see.
 #devices:
 #  max: 256
 #  transport: vfio-user
