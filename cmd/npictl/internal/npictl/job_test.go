@@ -69,7 +69,7 @@ func TestMoveCancelAndSwitch(t *testing.T) {
 	r := newLUKSRig(t)
 	r.expect("volume move $V1 --to $V1 --discovery $TARGET", 1, "already")
 	r.expect(move+" --rate 1", 0, "move to $V2, running")
-	r.expect("volume attach $V2 -d pf0vf1 --discovery $TARGET", 1, "already open")
+	r.expect("volume attach $V2 -d pf0vf1 --discovery $TARGET", 1, "is the destination of volume")
 	r.must(r.daemon.Close())
 	r.config.Volumes.Hold = true
 	r.start()
