@@ -155,6 +155,8 @@ func TestIdleQueuesWithWakeUpsSetNoTimer(t *testing.T) {
 	r := doorbellKinds["shadow"](t)
 	r.createPair(1, 4).run(flush)
 	r.settle()
+	r.now += time.Minute // The disk shares its counters once after its last command.
+	r.settle()
 	_, set := r.pollers[0].NextTimer()
 	equal(t, "whether a timer is set", set, false)
 }
