@@ -31,13 +31,10 @@ type Config struct {
 	Store     handover.Store // default: none
 	Log       *zap.Logger    // default: none
 
-	// Starting, if set, is called before the first queue starts: when a driver loads, when a VM resumes, and on the
-	// destination of a migration. The front end waits for it, and is disconnected if it fails.
-	Starting func(context.Context) error
 	// Stopped, if set, is called once the last queue has stopped, its requests have ended and the disk is flushed.
 	// The front end waits for it, and so does the destination of a migration.
 	//
-	// Neither is called when a front end disconnects or is adopted. A successor repeats a call that was interrupted.
+	// It is not called when a front end disconnects or is adopted. A successor repeats a call that was interrupted.
 	Stopped func(context.Context) error
 }
 

@@ -2,7 +2,6 @@ package vhost
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"strings"
 	"testing"
@@ -94,15 +93,8 @@ func TestALogThatIsTooShortStopsTheQueue(t *testing.T) {
 func TestAStopEndsWritesThenFlushesThenAsksTheOwner(t *testing.T) {
 	events, proceed := make(chan string, 8), make(chan struct{})
 	r := newDevice(t, 512, Config{
-		Starting: func(context.Context) error { events <- "starting"; return nil },
-		Stopped:  func(ctx context.Context) error { events <- "stopped"; return await(ctx, proceed) },
-	}).attach(usualFeatures)
-	if len(events) != 0 {
-		t.Fatal("the destination of a migration started before its VM")
-	}
-	if r.start(0); <-events != "starting" {
-		t.Fatal("no start")
-	}
+		Stopped: func(ctx context.Context) error { events <- "stopped"; return await(ctx, proceed) },
+	}).attach(usualFeatures).start(0)
 	r.hold(2)
 	stopped := r.stopInBackground()
 	r.storage.with(func() { r.storage.failWith = nvme.NamespaceNotReady })
@@ -119,16 +111,8 @@ func TestAStopEndsWritesThenFlushesThenAsksTheOwner(t *testing.T) {
 	r.next()
 	r.next()
 	r.start(<-stopped).succeed(typeFlush, 0) // as after a migration that failed
-	if <-events != "starting" {
-		t.Error("no second start")
-	}
-}
-
-func TestADeviceThatMayNotStartRunsNothing(t *testing.T) {
-	r := newDevice(t, 512, Config{Starting: func(context.Context) error { return errors.New("held elsewhere") }}).attach(usualFeatures)
-	r.send(0, typeWrite, 0, readable(dataAt, 512))
-	if err := r.conn.Start(r.ring, 0); err == nil || r.ring.Ready() || !strings.Contains(r.device.Status().Failure, "held elsewhere") {
-		t.Errorf("%v, and the device is %+v", err, r.device.Status())
+	if <-r.stopInBackground(); len(events) != 1 {
+		t.Error("the owner did not hear of the second stop")
 	}
 }
 

@@ -101,18 +101,11 @@ func (s *session) setCall(m *message) error {
 }
 
 // activate comes before the first ring starts.
-func (s *session) activate() error {
-	if s.record.active != 0 {
-		return nil
+func (s *session) activate() {
+	if s.record.active == 0 {
+		s.device.failure.Store(nil)
+		commit.Store32(&s.record.active, 1)
 	}
-	if starting := s.device.config.Starting; starting != nil {
-		if err := s.patiently(starting); err != nil {
-			return fmt.Errorf("start the device: %w", err)
-		}
-	}
-	s.device.failure.Store(nil)
-	commit.Store32(&s.record.active, 1)
-	return nil
 }
 
 // startRing does not wait for a kick, since the guest may have sent its last one to another back end.

@@ -113,7 +113,7 @@ func (s *session) prepare(request, first uint32) error {
 	case request == getFeatures, request == getConfig:
 		return s.awaitDescription()
 	case request == setVringKick && int(first&ringIndexMask) < len(s.rings):
-		return s.activate()
+		s.activate()
 	case request == getVringBase && first < uint32(len(s.rings)):
 		return s.finishRing(int(first))
 	}

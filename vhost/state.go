@@ -43,7 +43,7 @@ const blockMagic = "npidvblk"
 
 type sessionRecord struct {
 	inMessage uint32 // a message has been taken from the socket, and is not answered
-	active    uint32 // Config.Starting has been called, and Config.Stopped has not
+	active    uint32 // a ring has started since Config.Stopped was last called
 	diskGone  uint32
 	_         uint32
 
