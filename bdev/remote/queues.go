@@ -15,8 +15,9 @@ import (
 const (
 	// queuesWanted is how many I/O queues a controller is asked for. Most are never connected.
 	queuesWanted = 128
-	// growRetryInterval is the wait after a target has refused a further queue.
-	growRetryInterval = 5 * time.Second
+	// growRetryInterval is the wait after a target has refused a further queue. It doubles with each refusal in a row.
+	growRetryInterval        = 5 * time.Second
+	longestGrowRetryInterval = 5 * time.Minute
 
 	// replacePause is how long I/O may be paused for the writes in flight to end, before a reconnect that can wait.
 	replacePause         = 50 * time.Millisecond
@@ -38,7 +39,9 @@ type queuePlace struct {
 }
 
 func (qs *queueSource) next(ctx context.Context) (queuePlace, error) {
-	if int(qs.place.qid) == qs.place.controller.Info().Queues {
+	last := qs.place.controller
+	// A further controller that has no queue yet can end without ending the session.
+	if int(qs.place.qid) == last.Info().Queues || qs.place.qid == 0 && last != qs.session.controller && last.Err() != nil {
 		c, err := qs.session.connectExtra(ctx)
 		if err != nil {
 			return queuePlace{}, err
@@ -48,6 +51,9 @@ func (qs *queueSource) next(ctx context.Context) (queuePlace, error) {
 	qs.place.qid++
 	return qs.place, nil
 }
+
+// giveBack has the last id given again, since its queue could not be connected.
+func (qs *queueSource) giveBack() { qs.place.qid-- }
 
 func (s *session) connectExtra(ctx context.Context) (*tcp.Controller, error) {
 	c, err := s.path.connectForIO(ctx, s.hostID, queuesWanted, 0)
@@ -105,22 +111,24 @@ func (s *session) connectQueues(ctx context.Context) (err error) {
 
 // addQueues connects a queue for each poller that asks. If the target refuses, I/O goes on with those that it has.
 func (s *session) addQueues(ctx context.Context, source *queueSource, asked chan int) {
-	for warned := false; ; {
+	for warned, wait := false, growRetryInterval; ; {
 		select {
 		case <-s.controller.Done():
 			return
 		case i := <-asked:
 			err := s.addQueue(ctx, source, i)
 			if err == nil {
+				wait = growRetryInterval
 				continue
 			}
 			if !warned && s.err() == nil && ctx.Err() == nil {
 				warned = true
 				s.path.log.Warn("cannot open another I/O connection, so slow volumes may delay others", zap.Error(err))
 			}
-			if asked <- i; !s.sleep(growRetryInterval) {
+			if asked <- i; !s.sleep(wait) {
 				return
 			}
+			wait = min(2*wait, longestGrowRetryInterval)
 		}
 	}
 }
@@ -141,10 +149,12 @@ func (s *session) addQueue(ctx context.Context, source *queueSource, index int) 
 	}
 	p := s.path.fabric.pollGroups[index].poller
 	q, err := place.controller.ConnectQueue(ctx, place.qid, p)
-	if err == nil {
-		p.Post(func() { s.queues[index].Add(q) })
+	if err != nil {
+		source.giveBack()
+		return err
 	}
-	return err
+	p.Post(func() { s.queues[index].Add(q) })
+	return nil
 }
 
 // sleep reports false if the session ends first.

@@ -195,3 +195,43 @@ func TestFurtherControllerOfAnotherTargetGetsNoIO(t *testing.T) {
 		w.run(10 * time.Second)
 	})
 }
+
+func TestRefusedQueueIsTriedLessOftenAndKeepsItsID(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		p := w.newPort()
+		p.maxQueues = len(w.pollers) + 1
+		drives := w.attachNeighbours(p, 2)
+		before := len(p.dials)
+		p.down, p.intercept = true, landsAfter(time.Second) // The connections that it has go on.
+		drives[1].flood(2 * grantedDepth)
+		drives[0].flood(2 * grantedDepth)
+		w.run(3 * time.Minute)
+		if tries := len(p.dials) - before; tries < 2 || tries > 6 {
+			t.Errorf("%d tries in three minutes", tries)
+		}
+		p.down = false
+		w.run(3 * time.Minute)
+		if queues, controllers := w.ioConnections(), len(p.live()); queues != p.maxQueues || controllers != 1 {
+			t.Errorf("%d I/O connections on %d controllers", queues, controllers)
+		}
+		drives[0].wantNoReconnect()
+	})
+}
+
+func TestFurtherControllerThatEndsWithNoQueueIsReplaced(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		p := w.newPort()
+		p.maxQueues = len(w.pollers)
+		drives := w.attachNeighbours(p, 2)
+		p.identify, p.intercept = func(*nvme.IdentifyController) { p.down = true }, landsAfter(time.Second)
+		drives[1].flood(2 * grantedDepth)
+		drives[0].flood(2 * grantedDepth)
+		w.run(3 * time.Second)
+		p.identify, p.down = nil, false
+		p.live()[1].admin.cut()
+		if w.run(time.Minute); w.ioConnections() != p.maxQueues+1 {
+			t.Errorf("%d I/O connections", w.ioConnections())
+		}
+		drives[0].wantNoReconnect()
+	})
+}
