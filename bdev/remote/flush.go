@@ -58,6 +58,14 @@ func (t *task) flushOutcome() nvme.Status {
 	return nvme.WriteFault | nvme.DoNotRetry
 }
 
+// InheritFlushFailure makes the host's next flush of v fail if its next flush of from would. It is for a copy that
+// takes from's place, and so lacks whatever from has lost.
+func (v *Volume) InheritFlushFailure(from *Volume) {
+	if from.flushDebts.reported.Load() < from.flushDebts.incurred.Load() {
+		v.flushDebts.incurred.Add(1)
+	}
+}
+
 // noteLoss counts it if r has acknowledged writes that may now never be flushed.
 func (v *Volume) noteLoss(r *route) {
 	epoch := r.cache.beginFlush()

@@ -69,19 +69,24 @@ func TestFlushIntervalReachesTheTarget(t *testing.T) {
 	daemontest.Eventually(t, "the target is flushed", func() bool { return device.flushes.Load() > 0 })
 }
 
+// loseCache ends the daemon's connections to the subsystem of writeToACache.
+func loseCache(t *testing.T, r *daemontest.Rig, subsystem *nvmf.Subsystem) {
+	must(t, r.Target.Server.RemoveSubsystem(subsystem.NQN()))
+	daemontest.Eventually(t, "the loss is counted", func() bool {
+		_, text := get(t, r, "/metrics")
+		_, rest, _ := strings.Cut(text, "\nnpid_volume_unflushed_losses_total{")
+		line, _, _ := strings.Cut(rest, "\n")
+		return strings.HasSuffix(line, " 1")
+	})
+	must(t, r.Target.Server.AddSubsystem(subsystem, tcptarget.Access{AnyHost: true}))
+}
+
 func TestFlushFailsAfterALossOnlyIfConfigured(t *testing.T) {
 	for _, fails := range []bool{false, true} {
 		r := daemontest.New(t, 0)
 		r.Config.Volumes.FlushInterval, r.Config.Volumes.FailFlushAfterLoss = 0, fails
 		disk, _, subsystem := writeToACache(t, r)
-		must(t, r.Target.Server.RemoveSubsystem(subsystem.NQN()))
-		daemontest.Eventually(t, "the loss is counted", func() bool {
-			_, text := get(t, r, "/metrics")
-			_, rest, _ := strings.Cut(text, "\nnpid_volume_unflushed_losses_total{")
-			line, _, _ := strings.Cut(rest, "\n")
-			return strings.HasSuffix(line, " 1")
-		})
-		must(t, r.Target.Server.AddSubsystem(subsystem, tcptarget.Access{AnyHost: true}))
+		loseCache(t, r, subsystem)
 		err := disk.Flush(t.Context())
 		if refusal, _ := errors.AsType[nvme.StatusError](err); fails && refusal.Status.Code() != nvme.WriteFault || !fails && err != nil {
 			t.Errorf("with fail_flush_after_loss %v, the flush gave %v", fails, err)

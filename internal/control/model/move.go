@@ -284,7 +284,13 @@ func (m *Model) switchOver(ctx context.Context, v, to *volume, task *convert.Mov
 	record.Spec, record.Remote, record.LUKS = proto.CloneOf(to.record.Spec), to.stack.remote.Identity(), to.record.LUKS
 	record.Spec.ReadOnly, record.KeyBits, record.KeyCheck = v.record.Spec.ReadOnly, to.record.KeyBits, to.record.KeyCheck
 	record.Sealed, record.Job, record.Disabled, record.SecretFiles = m.seal(record.Spec, secrets), nil, nil, nil
-	switched, err := task.Switch(ctx, func() error { return m.commit(store.PutVolume(record)) })
+	switched, err := task.Switch(ctx, func() error {
+		err := m.commit(store.PutVolume(record))
+		if err == nil {
+			to.stack.remote.InheritFlushFailure(v.stack.remote)
+		}
+		return err
+	})
 	if !switched {
 		return false, err
 	}
