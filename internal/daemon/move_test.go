@@ -4,6 +4,8 @@ import (
 	"errors"
 	"testing"
 
+	"google.golang.org/grpc/codes"
+
 	"github.com/npid-project/npid/internal/daemon/daemontest"
 	"github.com/npid-project/npid/nvme"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
@@ -40,4 +42,19 @@ func TestTheHostHearsOnceOfALossBeforeAMove(t *testing.T) {
 		}
 		must(t, disk.Flush(t.Context()))
 	}
+}
+
+func TestAMoveDoesNotMakeAReadOnlyVolumeExclusive(t *testing.T) {
+	r := daemontest.New(t, 2)
+	r.Config.Volumes.Exclusive = true
+	spec, to := r.Volume(0), r.Volume(1)
+	spec.ReadOnly = true
+	r.Start().Create(daemontest.Function(0), spec)
+	if moved := moveFirstVolume(t, r, to).GetSpec(); moved.GetExclusive() || !moved.GetReadOnly() {
+		t.Errorf("the moved volume is %v", moved)
+	}
+	back := r.Volume(0)
+	back.Exclusive = new(true)
+	_, err := r.Control.MoveVolume(t.Context(), &npidv1.MoveVolumeRequest{VolumeId: spec.GetId(), Destination: back})
+	wantRefusal(t, err, codes.InvalidArgument, "read-only")
 }

@@ -102,6 +102,12 @@ func (m *Model) newDestination(v *volume, spec *npidv1.VolumeSpec, to uuid.UUID)
 	if spec.ReadOnly || spec.Deallocate != nil || spec.RemoteId != "" || spec.Incoming {
 		return nil, Invalidf("destination", "cannot have read_only, deallocate, incoming or remote_id")
 	}
+	if have.ReadOnly { // The destination is written now, but is read-only from the switch on.
+		if spec.GetExclusive() {
+			return nil, Invalidf("destination.exclusive", "is for the one card that writes, and volume %s is read-only", v.id)
+		}
+		spec.Exclusive = new(false)
+	}
 	spec.Id, spec.RemoteId, spec.Deallocate, spec.Exclusive = have.Id, to.String(), have.Deallocate, cmp.Or(spec.Exclusive, have.Exclusive)
 	if options := spec.Encryption.GetLuks2(); options.GetFormat() {
 		options.SectorBytes = cmp.Or(options.SectorBytes, uint32(v.stack.data.Info().BlockBytes))
