@@ -118,16 +118,23 @@ func mapArea(fd int, a area) (sharedArea, error) {
 	if a.size == 0 || a.size > maxAreaBytes || a.offset > maxAreaBytes || a.offset%8 != 0 || a.offset+a.size > uint64(stat.Size) {
 		return sharedArea{}, fmt.Errorf("%d bytes at %d do not fit its file", a.size, a.offset)
 	}
-	mapping, err := unix.Mmap(fd, 0, int(a.offset+a.size+7)&^7, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	end := int(a.offset+a.size+7) &^ 7
+	length := end
+	if fs := new(unix.Statfs_t); unix.Fstatfs(fd, fs) == nil && fs.Type == unix.HUGETLBFS_MAGIC { // munmap takes only whole huge pages.
+		page := int(fs.Bsize)
+		length = (end + page - 1) / page * page
+	}
+	// As with the guest's memory, huge pages are for the front end to reserve, and a fault is contained.
+	mapping, err := unix.Mmap(fd, 0, length, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_NORESERVE)
 	if err != nil {
 		return sharedArea{}, fmt.Errorf("mmap: %w", err)
 	}
-	return sharedArea{mapping, mapping[a.offset:]}, nil
+	return sharedArea{mapping, mapping[a.offset:end]}, nil
 }
 
 func (a sharedArea) unmap() {
 	if a.mapping != nil {
-		_ = unix.Munmap(a.mapping) // It fails only for what is not mapped.
+		_ = unix.Munmap(a.mapping) // It cannot fail for a whole mapping.
 	}
 }
 
