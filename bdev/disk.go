@@ -26,6 +26,8 @@ type DiskOptions struct {
 	// Timeout, if set, gives each request a Deadline that counts from its IO's fetch. The limiters fail nothing:
 	// a request always has a quarter of this time after them.
 	Timeout time.Duration
+	// Reservations, if set, lets a front end pass its host's reservation commands on.
+	Reservations Reservations
 }
 
 // Disk is what a front end holds: the top of a stack of devices. It checks and

@@ -23,6 +23,8 @@ func (c *Controller) Admin(r *Request) {
 	case opcode == nvme.AdminGetLogPage:
 		r.finish(c.getLogPage(r))
 		c.deliverEvents()
+	case (opcode == nvme.AdminGetFeatures || opcode == nvme.AdminSetFeatures) && c.isReservationFeature(&r.Command):
+		r.finish(c.reservationFeature(r))
 	case opcode == nvme.AdminGetFeatures:
 		r.finish(c.getFeature(r))
 	case opcode == nvme.AdminSetFeatures:
@@ -45,6 +47,11 @@ func (r *Request) reply(data []byte, length int) nvme.Status {
 	if status := r.mapData(length, true); status != nvme.Success {
 		return status
 	}
+	return r.fill(data, length)
+}
+
+// fill is reply for a command whose data is mapped already.
+func (r *Request) fill(data []byte, length int) nvme.Status {
 	data = data[:min(len(data), length)]
 	err := r.Region.Write(data, 0)
 	if err == nil {

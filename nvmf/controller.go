@@ -59,6 +59,8 @@ type Controller struct {
 	keepAlive *poller.Timer
 	timeout   time.Duration // of keepAlive
 
+	notifications notifications
+
 	writeThrough  atomic.Bool // every write must be durable when it completes
 	delaysRetries atomic.Bool // the host has enabled retry delays
 	openQueues    atomic.Int32
@@ -134,6 +136,7 @@ func (c *Controller) forgetHost() {
 	c.applyFeatures()
 	c.noticeChanges(0)
 	c.state.events.clear()
+	c.notifications = notifications{}
 }
 
 func (c *Controller) cancelOwnRequests() {

@@ -104,6 +104,7 @@ func (c *Controller) deliverEvents() {
 			r.finish(nvme.Success)
 		}
 	}
+	c.announceNotification()
 }
 
 // ReportInvalidDoorbell logs a write to the doorbell of a queue that does not exist, and sends its event.

@@ -148,7 +148,8 @@ func (c *Controller) describeStorage(id *nvme.IdentifyController) {
 	id.SQES, id.CQES = 0x66, 0x44 // log2 of the largest and smallest entry
 	id.NN = MaxNamespaces
 	id.ONCS = nvme.ONCSCompare | nvme.ONCSDatasetManagement | nvme.ONCSWriteZeroes | oncsSaveAndSelect | oncsTimestamp
-	if c.hasReservations() {
+	if c.offersReservations() {
+		id.CTRATT |= ctrattLongHostID
 		id.ONCS |= nvme.ONCSReservations
 	}
 	id.VWC = vwcFlushAll | vwcPresent
@@ -185,6 +186,9 @@ func (ns *namespace) identify(shared bool) *nvme.IdentifyNamespace {
 	}
 	if shared && ns.reservations != nil {
 		id.RESCAP = reservation.Capabilities
+	}
+	if ns.proxy != nil {
+		id.RESCAP = ns.proxy.Capabilities()
 	}
 	if info.ReadOnly {
 		id.NSATTR = 1

@@ -7,6 +7,7 @@ import (
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/internal/commit"
+	"github.com/npid-project/npid/internal/reservation"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -43,6 +44,9 @@ func (c *Controller) getLogPage(r *Request) nvme.Status {
 		return invalidField
 	}
 	status := r.reply(log[offset:], int(length))
+	if status == nvme.Success && page == reservation.Log {
+		c.notifications.noteRead(command.CDW10&nvme.RetainAsyncEvent != 0)
+	}
 	if status == nvme.Success && command.CDW10&nvme.RetainAsyncEvent == 0 {
 		c.state.events.acknowledge(page)
 		if page == nvme.LogChangedNamespaces {
@@ -74,6 +78,10 @@ func (c *Controller) logPage(page uint8, of *namespace) []byte {
 		return c.changedNamespacesLog()
 	case nvme.LogCommandEffects:
 		return c.effectsLog()
+	case reservation.Log:
+		if c.offersReservations() || len(c.notifications.waiting) > 0 {
+			return c.notifications.oldest()
+		}
 	case logLatency:
 		if of != nil { // The controller as a whole has no such log.
 			return of.latencyLog()
@@ -216,7 +224,7 @@ func (c *Controller) effectsLog() []byte {
 	for _, opcode := range []uint8{nvme.OpWrite, nvme.OpWriteZeroes, nvme.OpDatasetManagement} {
 		log[firstIO+int(opcode)] = supported | changesBlocks
 	}
-	if c.hasReservations() {
+	if c.offersReservations() {
 		for _, opcode := range reservationOpcodes {
 			log[firstIO+int(opcode)] = supported
 		}

@@ -25,6 +25,7 @@ type namespace struct {
 	disk *bdev.Disk
 
 	reservations *reservations // nil unless the subsystem has them
+	proxy        *proxy        // nil unless the disk is shared
 
 	unflushed    atomic.Uint64 // allFlushed, written, or a flush's number
 	flushes      atomic.Uint64

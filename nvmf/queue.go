@@ -37,7 +37,7 @@ func (q *Queue) Execute(r *Request) {
 	r.begin(q)
 	command := &r.Command
 	switch op, known := operationOf(command.Opcode); {
-	case !known && q.controller.hasReservations() && slices.Contains(reservationOpcodes, command.Opcode):
+	case !known && slices.Contains(reservationOpcodes, command.Opcode) && q.controller.offersReservations():
 		r.reserve()
 	case !known:
 		r.finish(invalidOpcode)

@@ -38,6 +38,7 @@ type Request struct {
 	io      bdev.IO
 
 	admittedBy *reservationVersion // set while io changes a namespace that has reservations
+	abandon    func()              // set while a proxy has the command
 
 	flushing uint32      // the NSID that a flush of all namespaces has reached, or zero
 	lastNSID uint32      // of that flush
@@ -66,10 +67,15 @@ func (r *Request) Cancel() {
 		return
 	}
 	r.cancelled = true
-	if r.phase == phaseEvent {
+	switch {
+	case r.phase == phaseEvent:
 		r.queue.controller.unpark(r)
 		r.finish(nvme.AbortRequested)
-	} else {
+	case r.abandon != nil:
+		r.abandon()
+		r.abandon = nil
+		r.finish(nvme.AbortRequested)
+	default:
 		r.io.Cancel()
 	}
 }

@@ -23,7 +23,7 @@ var reservationOpcodes = []uint8{
 	nvme.OpReservationRegister, nvme.OpReservationReport, nvme.OpReservationAcquire, nvme.OpReservationRelease,
 }
 
-// reservations is a namespace's reservation state. It is kept in memory, and sends no notifications.
+// reservations is a namespace's reservation state. It is kept in memory.
 type reservations struct {
 	current atomic.Pointer[reservationVersion]
 
@@ -77,30 +77,43 @@ func (r *Request) reserve() {
 		r.finish(invalidNamespace)
 	case ns == nil:
 		r.finish(inactiveNamespace)
+	case ns.proxy != nil && r.Command.Flags&nvme.FlagsFuseMask != 0:
+		r.finish(invalidField)
+	case ns.proxy != nil:
+		ns.proxy.start(r)
+	case !r.queue.controller.hasReservations():
+		r.finish(invalidOpcode)
 	case r.Command.Opcode != nvme.OpReservationReport:
-		ns.reservations.change(r)
+		ns.reservations.change(r, ns)
 	case r.Command.CDW11&reservation.Extended == 0:
 		r.finish(hostIDInconsistent)
 	case r.Command.CDW10 >= bdev.MaxTransferBytes/4:
 		r.finish(invalidField)
 	default:
-		r.finish(r.reply(ns.reservations.current.Load().Report(), int(r.Command.CDW10+1)*4))
+		r.finish(r.reply(ns.reservations.current.Load().Report(), r.reportBytes()))
 	}
 }
 
-func (rs *reservations) change(r *Request) {
-	var data [16]byte
-	size := len(data)
+// readKeys returns the data of a Register, Acquire or Release.
+func (r *Request) readKeys() ([]byte, nvme.Status) {
+	data := make([]byte, 16)
 	if r.Command.Opcode == nvme.OpReservationRelease {
-		size = 8
+		data = data[:8]
 	}
-	status := r.mapData(size, false)
+	status := r.mapData(len(data), false)
 	if status == nvme.Success {
-		status = bdev.StatusOf(r.Region.Read(data[:size], 0))
+		status = bdev.StatusOf(r.Region.Read(data, 0))
 	}
+	return data, status
+}
+
+func (rs *reservations) change(r *Request, ns *namespace) {
+	var data [16]byte
+	keys, status := r.readKeys()
+	copy(data[:], keys)
 	var earlier []*reservationVersion
 	if status == nvme.Success {
-		earlier, status = rs.execute(r, nvme.ReservationKeys{Current: binary.LittleEndian.Uint64(data[:]), Other: binary.LittleEndian.Uint64(data[8:])})
+		earlier, status = rs.execute(r, ns, nvme.ReservationKeys{Current: binary.LittleEndian.Uint64(data[:]), Other: binary.LittleEndian.Uint64(data[8:])})
 	}
 	if len(earlier) == 0 || r.Command.Opcode != nvme.OpReservationAcquire || r.Command.CDW10&reservation.ActionMask != reservation.PreemptAndAbort {
 		r.finish(status)
@@ -122,14 +135,22 @@ func (rs *reservations) change(r *Request) {
 }
 
 // execute returns the earlier versions that still have commands, if it succeeds.
-func (rs *reservations) execute(r *Request, keys nvme.ReservationKeys) ([]*reservationVersion, nvme.Status) {
+func (rs *reservations) execute(r *Request, ns *namespace, keys nvme.ReservationKeys) ([]*reservationVersion, nvme.Status) {
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
-	next, status := rs.current.Load().Execute(r.queue.controller.config.Fabrics.HostID, &r.Command, keys)
+	before, issuer := rs.current.Load(), r.queue.controller.config.Fabrics.HostID
+	next, status := before.Execute(issuer, &r.Command, keys)
 	if status != nvme.Success {
 		return nil, status
 	}
 	rs.earlier = append(rs.earlier, rs.current.Swap(&reservationVersion{State: next}))
 	rs.earlier = slices.DeleteFunc(rs.earlier, func(v *reservationVersion) bool { return !v.busy() })
+	for _, c := range r.queue.controller.subsystem.allControllers() {
+		if c.hasReservations() && c.config.Fabrics.HostID != issuer {
+			if kind := before.NotificationFor(c.config.Fabrics.HostID, &r.Command, next); kind != 0 {
+				c.postNotification(ns, kind)
+			}
+		}
+	}
 	return slices.Clone(rs.earlier), status
 }

@@ -164,6 +164,9 @@ func (s *Subsystem) AddDiskAs(nsid uint32, id [16]byte, shown Identifiers, disk 
 	if s.config.Reservations {
 		ns.reservations = newReservations()
 	}
+	if target := disk.Reservations(); target != nil {
+		ns.proxy = s.newProxy(ns, target)
+	}
 	s.namespaces[nsid-1].Store(ns)
 	s.notify(1 << (nsid - 1))
 	return nil
@@ -186,6 +189,9 @@ func (s *Subsystem) deactivate(nsid uint32) {
 	ns := s.namespaces[nsid-1].Swap(nil)
 	for _, g := range s.allGroups() {
 		g.poller.Post(func() { g.channels[nsid-1] = channel{} })
+	}
+	if ns.proxy != nil {
+		ns.proxy.stop()
 	}
 	ns.disk.Close()
 }

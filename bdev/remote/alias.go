@@ -28,7 +28,6 @@ func (f *Fabric) openAs(identity *Identity, own [16]byte) *Volume {
 // both volumes stay, and each waits for the other's write fences.
 func (v *Volume) joinTwin() {
 	if twin := v.fabric.openAs(&v.identity, v.spec.ID); twin != nil {
-		v.fences.twin.Store(&twin.fences)
-		twin.fences.twin.Store(&v.fences)
+		v.fences.join(&twin.fences)
 	}
 }

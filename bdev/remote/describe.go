@@ -28,6 +28,10 @@ func (v *Volume) describe() {
 	}
 	best := slices.MinFunc(speakers, func(a, b *volumePath) int { return cmp.Compare(a.route.state(), b.route.state()) })
 	id.NSID, id.Geometry = best.namespace.nsid, best.namespace.geometry
+	if v.sharing != nil {
+		id.ReservationCapabilities = best.namespace.rescap
+		v.sharing.capabilities.Store(uint32(best.namespace.rescap))
+	}
 	id.ReadOnly, id.WriteZeroes, id.Deallocate = true, false, false
 	id.WriteCache = id.WriteCache && !v.provisional // A cache that was seen once may still hold writes.
 	for _, vp := range speakers {

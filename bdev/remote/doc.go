@@ -8,6 +8,7 @@
 //	session          a path's controller, until it fails          that goroutine; a queue on each poller
 //	scanner          validates a session's namespaces             that goroutine
 //	route            a volume's validated namespace on a session  immutable, but for its atomics
+//	sharing          a shared volume's reservation commands       a goroutine for each
 //	keeper           an exclusive volume's reservation            a goroutine
 //	channel          a volume's requests on one poller            that poller
 //

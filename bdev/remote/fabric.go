@@ -117,6 +117,7 @@ func (f *Fabric) Attach(ctx context.Context, spec Spec) (*Volume, error) {
 		}
 		if err != nil {
 			v.detach()
+			v.fences.leave()
 		}
 	}
 	if err != nil {
@@ -188,6 +189,8 @@ func (f *Fabric) complete(spec *Spec) {
 	}
 	if spec.Exclusive != nil {
 		spec.Settings = spec.Exclusive.apart(spec.Settings)
+	} else if spec.isShared() {
+		spec.Settings = asHost(spec.SharedAs, spec.Settings)
 	}
 }
 
@@ -211,6 +214,8 @@ func (f *Fabric) open(spec Spec, identity Identity) *Volume {
 	v := f.newVolume(spec, identity)
 	if f.volumes[spec.name()] = v; spec.Exclusive != nil {
 		v.startKeeper()
+	} else if spec.isShared() {
+		v.startSharing()
 	}
 	return v
 }
@@ -249,6 +254,12 @@ func (f *Fabric) openFound(spec Spec, found lookupResult) (*Volume, error) {
 	identity := found.identity()
 	if other := f.openAs(&identity, spec.ID); other != nil {
 		return nil, fmt.Errorf("%w: %s is another id of volume %s", ErrInUse, uuid.UUID(spec.ID), other)
+	}
+	if spec.isShared() {
+		if err := found.checkShareable(); err != nil {
+			return nil, err
+		}
+		identity.ReservationCapabilities = found.namespace.rescap
 	}
 	v := f.open(spec, identity)
 	v.provisional = true

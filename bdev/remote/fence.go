@@ -3,6 +3,7 @@ package remote
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -29,7 +30,7 @@ type writeFences struct {
 	count  atomic.Int32
 	pauses atomic.Int32 // see Volume.Pause
 	table  spanTable
-	twin   atomic.Pointer[writeFences] // see Volume.joinTwin
+	peers  atomic.Pointer[[]*writeFences] // those of the other volumes on its namespace, or nil
 
 	// timersSuffice is set once an exclusive volume will write no more, so that no fence waits for a preempt.
 	timersSuffice atomic.Bool
@@ -52,10 +53,35 @@ type fence struct {
 
 // covers reports whether I/O to s must wait.
 func (f *writeFences) covers(s span) bool {
-	if twin := f.twin.Load(); twin != nil && twin.count.Load() != 0 && twin.table.overlaps(s) {
-		return true
+	if peers := f.peers.Load(); peers != nil {
+		for _, peer := range *peers {
+			if peer.count.Load() != 0 && peer.table.overlaps(s) {
+				return true
+			}
+		}
 	}
 	return f.pauses.Load() != 0 || f.count.Load() != 0 && f.table.overlaps(s)
+}
+
+func (f *writeFences) allPeers() []*writeFences {
+	if peers := f.peers.Load(); peers != nil {
+		return slices.Clone(*peers)
+	}
+	return nil
+}
+
+// join makes two volumes wait for each other's fences. It needs the fabric's mutex.
+func (f *writeFences) join(peer *writeFences) {
+	f.peers.Store(new(append(f.allPeers(), peer)))
+	peer.peers.Store(new(append(peer.allPeers(), f)))
+}
+
+// leave undoes every join, for a volume that has no fence left. It needs the fabric's mutex.
+func (f *writeFences) leave() {
+	for _, peer := range f.allPeers() {
+		peer.peers.Store(new(without(peer.allPeers(), f)))
+	}
+	f.peers.Store(nil)
 }
 
 func (f *writeFences) add(s span) spanEntry {

@@ -23,8 +23,8 @@ func hasStatus(err error, code nvme.Status) bool {
 	return ok && refusal.Status.Code() == code
 }
 
-// execute sends one command, once, and waits for it. No poller may call it.
-func (r *route) execute(ctx context.Context, name string, command nvme.Command, data []byte) error {
+// submit sends one command, once.
+func (r *route) submit(command nvme.Command, data []byte) <-chan tcp.Result {
 	p, done := r.session.path.fabric.pollGroups[0].poller, make(chan tcp.Result, 1)
 	command.NSID = r.nsid
 	p.Post(func() {
@@ -33,10 +33,15 @@ func (r *route) execute(ctx context.Context, name string, command nvme.Command, 
 		sequence.AppendCopy(&accel.Region{Bytes: data})
 		r.shares[0].Submit(&tcp.Command{NVMe: command, Data: sequence, Size: len(data), Done: func(result tcp.Result) { done <- result }})
 	})
+	return done
+}
+
+// execute is submit that waits. No poller may call it.
+func (r *route) execute(ctx context.Context, name string, command nvme.Command, data []byte) error {
 	select {
 	case <-ctx.Done():
 		return ctx.Err()
-	case result := <-done:
+	case result := <-r.submit(command, data):
 		err := result.Status.Err()
 		if result.Outcome != tcp.Answered {
 			err = fmt.Errorf("%w: its outcome is %q", ErrUnreachable, result.Outcome)
@@ -53,8 +58,7 @@ func (r *route) execute(ctx context.Context, name string, command nvme.Command, 
 func (r *route) report(ctx context.Context) (reservation.State, error) {
 	switch at := r.session.path.key.endpoint.Name(); {
 	case r.session.controller.Info().Identify.ONCS&nvme.ONCSReservations == 0 || r.rescap == 0:
-		return reservation.State{}, fmt.Errorf("%w as exclusive: the target at %s has no reservations for it "+
-			"(Linux's target needs a version after 6.12, and resv_enable)", ErrUnsupported, at)
+		return reservation.State{}, errNoReservations("exclusive", r.session.path.key.endpoint)
 	case r.rescap&(1<<reservationType) == 0:
 		return reservation.State{}, fmt.Errorf("%w as exclusive: the target at %s lacks the reservation type Write Exclusive, All Registrants",
 			ErrUnsupported, at)

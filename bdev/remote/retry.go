@@ -43,6 +43,9 @@ func (t *task) recover(from *route, result tcp.Result) {
 		from.unconfirmed.Store(1) // The keeper finds out whether the volume is lost.
 		t.channel.volume.keeper.work.raise()
 		delay = t.backOff()
+	case code == nvme.ReservationConflict && t.channel.volume.sharing != nil:
+		t.finish(code | nvme.DoNotRetry)
+		return
 	case final:
 		t.finish(failure)
 		return

@@ -141,6 +141,9 @@ func (sc *scanner) rescan(ctx context.Context) (err error) {
 		s.suspensions.Add(-changes)
 		sc.path.fabric.wakePollers()
 	}
+	if s.reservationEvent.Swap(false) {
+		return sc.readNotifications(ctx)
+	}
 	return nil
 }
 

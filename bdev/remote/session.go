@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/npid-project/npid/internal/reservation"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/tcp"
 )
@@ -37,10 +38,11 @@ type session struct {
 	health health       // the scanner writes it with the fabric's mutex held
 
 	// suspensions counts the reasons to send no I/O: namespace events not yet checked, and failure.
-	suspensions     atomic.Int32
-	namespaceEvents atomic.Int32
-	anaEvent        atomic.Bool
-	healthEvent     atomic.Bool
+	suspensions      atomic.Int32
+	namespaceEvents  atomic.Int32
+	anaEvent         atomic.Bool
+	healthEvent      atomic.Bool
+	reservationEvent atomic.Bool
 
 	closing atomic.Bool // no command is in flight, and the controllers are being shut down
 	cause   atomic.Pointer[error]
@@ -98,6 +100,8 @@ func (s *session) relayEvents() {
 				s.anaEvent.Store(true)
 			case nvme.LogSMART:
 				s.healthEvent.Store(true)
+			case reservation.Log:
+				s.reservationEvent.Store(s.path.settings.shared)
 			}
 			s.work.raise()
 		case <-s.controller.Done():

@@ -42,6 +42,7 @@ type Settings struct {
 	TLS            *auth.TLS
 
 	hostPrefix hostPrefix // if set, each session has a host identifier of its own
+	shared     bool       // its volumes are shared, so their hosts want reservation notifications
 }
 
 // authenticatesTarget reports whether a connection fails unless the target shows that it has a key.

@@ -48,10 +48,12 @@ type Spec struct {
 	FlushInterval time.Duration
 	// FailFlushAfterLoss makes the next flush fail if a controller with unflushed writes is lost.
 	FailFlushAfterLoss bool
-	// Reader, if set, is a name of its own for a volume that will only be read. Such a volume can be open beside others with its ID.
+	// Reader, if set, is a name of its own for a volume that is shared or will only be read. Such a volume can be open beside others with its ID.
 	Reader [16]byte `json:"-"`
 	// Exclusive, if set, reserves the volume at its target.
 	Exclusive *Exclusive `json:"-"`
+	// SharedAs, if set, is a host identifier for the volume's connections, under which [Volume.Reservations] acts.
+	SharedAs [16]byte `json:"-"`
 	// Intents, if set, carries write fences from one process to the next.
 	Intents Intents `json:"-"`
 
@@ -68,6 +70,8 @@ type Spec struct {
 
 // name is what no two open volumes may share.
 func (s *Spec) name() [16]byte { return cmp.Or(s.Reader, s.ID) }
+
+func (s *Spec) isShared() bool { return s.SharedAs != [16]byte{} }
 
 // DefaultIOTimeout lies inside the 30 seconds that Linux gives a command.
 const DefaultIOTimeout = 27 * time.Second
@@ -96,6 +100,8 @@ func (s *Spec) check() error {
 		return errors.New("a direct path needs the subsystem NQN")
 	case int(s.Policy) >= len(policyNames):
 		return fmt.Errorf("there is no multipath policy %d", s.Policy)
+	case s.Exclusive != nil && s.isShared():
+		return errors.New("the volume is both exclusive and shared")
 	case s.IOTimeout < 0:
 		return errors.New("the I/O timeout is negative")
 	case s.FlushInterval < 0:
@@ -203,6 +209,8 @@ type Identity struct {
 	Excluded []Endpoint `json:"excluded,omitempty"` // those found not to be, in spite of their serial number
 
 	Claim Claim `json:"claim,omitzero"` // of an exclusive volume
+	// ReservationCapabilities is a shared volume's RESCAP, as last seen.
+	ReservationCapabilities uint8 `json:"rescap,omitempty"`
 
 	// The rest is as last seen.
 	NSID        uint32        `json:"nsid"`

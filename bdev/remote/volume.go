@@ -22,7 +22,8 @@ type Volume struct {
 	predecessorFence time.Duration
 	replaysWaitUntil time.Time // predecessorGone, unless the volume's intents know better
 
-	keeper *keeper // nil unless the volume is exclusive
+	keeper  *keeper  // nil unless the volume is exclusive
+	sharing *sharing // nil unless it is shared
 
 	routes     atomic.Pointer[[]*route] // oldest first
 	info       atomic.Pointer[bdev.Info]
@@ -90,6 +91,7 @@ func (v *Volume) Close(ctx context.Context) error {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	v.fences.leave()
 	if f.volumes[v.spec.name()] == v {
 		delete(f.volumes, v.spec.name())
 	}

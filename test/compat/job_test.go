@@ -11,15 +11,20 @@ import (
 	"github.com/npid-project/npid/test/internal/rig"
 )
 
-// The first release would write over a LUKS2 header, and would not mirror a moving volume's writes.
-func TestFirstReleaseRefusesLUKSAndMoves(t *testing.T) {
-	for _, field := range []string{"luks2", "remoteId"} {
+// The first release would write over a LUKS2 header, and would not mirror a moving volume's writes. It would also
+// make one host of a shared volume's devices.
+func TestFirstReleaseRefusesLUKSMovesAndSharing(t *testing.T) {
+	for _, field := range []string{"luks2", "remoteId", "shared"} {
 		target, daemon := rig.StartTargetSized(t, 17<<20, 17<<20), rig.StartDaemon(t, rig.Options{})
 		id, device := target.VolumeIDs[0], daemon.CreateDevice(t, rig.Function(0))
-		if field == "luks2" {
+		switch spec := rig.Volume(id, target.Address); field {
+		case "luks2":
 			daemon.Attach(t, device, rig.LUKSVolume(id, target.Address, true))
-		} else {
-			daemon.Attach(t, device, rig.Volume(id, target.Address))
+		case "shared":
+			spec.Shared = true
+			daemon.Attach(t, device, spec)
+		default:
+			daemon.Attach(t, device, spec)
 			daemon.Move(t, id, rig.Volume(target.VolumeIDs[1], target.Address), new(uint64(1)))
 		}
 		must(t, syscall.Kill(daemon.PID(), syscall.SIGSTOP))

@@ -21,7 +21,7 @@ func (m *Model) checkAlias(ctx context.Context, wanted *Attachment) error {
 				if job := v.record.Job; job != nil && job.Destination != nil && !v.record.Detaching && is(&job.Destination.Volume.Remote) {
 					moving = *v
 				}
-				if readsRemote(wanted.spec) && readsBeside(wanted.spec, v.record.Spec) {
+				if joinsRemote(wanted.spec) && mayCoexist(wanted.spec, v.record.Spec) {
 					continue
 				}
 				if is(&v.record.Remote) {

@@ -50,7 +50,7 @@ func (m *Model) Attach(ctx context.Context, deviceName string, wanted *Attachmen
 // attachWith connects a volume and has install store and expose it, or disconnects
 // it again. If the device has the volume already, install is given nil.
 func (m *Model) attachWith(ctx context.Context, deviceName string, wanted *Attachment, install func(fresh *volume) error) (*volume, error) {
-	if err := cmp.Or(checkLabels(wanted.Labels), checkSecretFiles(wanted.SecretFiles)); err != nil {
+	if err := cmp.Or(checkLabels(wanted.Labels), checkSecretFiles(wanted.SecretFiles), m.nameHost(wanted, deviceName)); err != nil {
 		return nil, err
 	}
 	present, unlock, err := m.lockSettled(ctx, wanted.id)
@@ -134,9 +134,12 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 	}
 	record := store.Volume{Spec: wanted.spec, NSID: wanted.NSID, Origin: wanted.Origin, Sealed: m.seal(wanted.spec, wanted.secrets)}
 	record.Labels, record.SecretFiles = wanted.Labels, wanted.SecretFiles
-	record.Shown, record.Limits = wanted.Shown, firstLimits(wanted.Limits)
+	record.Shown, record.Limits, record.HostID = wanted.Shown, firstLimits(wanted.Limits), wanted.hostID
 	if wanted.key != nil {
 		record.KeyBits, record.KeyCheck = wanted.key.Bits(), wanted.key.CheckValue()
+	}
+	if err := m.checkSameCipher(record); err != nil {
+		return nil, err
 	}
 	v := m.newVolume(wanted.id, record)
 	v.intents = m.intents.Create(v.intentsName())
@@ -151,6 +154,7 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 		return nil, Errorf(attachErrorKind(ctx, err), "attach volume %s: %v", remoteID(wanted.spec), err)
 	}
 	undo.add(func() { _ = opened.Close(m.ctx) }) // No host has written, so there is nothing to wait for.
+	m.awaitClosedSharers(v, opened)
 	v.record.Remote = opened.Identity()
 	if wanted.luks != nil {
 		return v, m.connectLUKS(ctx, v, opened, wanted)

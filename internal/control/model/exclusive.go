@@ -9,7 +9,7 @@ import (
 // has the field only if it is true, so that the first release refuses just the state files that it would misread.
 func (m *Model) completeExclusive(a *Attachment) error {
 	spec := a.spec
-	exclusive := spec.GetExclusive() || spec.Exclusive == nil && m.config.Volumes.Exclusive && !spec.ReadOnly
+	exclusive := spec.GetExclusive() || spec.Exclusive == nil && m.config.Volumes.Exclusive && !spec.ReadOnly && !spec.Shared
 	switch {
 	case exclusive && spec.ReadOnly:
 		return Invalidf("volume.exclusive", "is for the one card that writes, so it cannot go with read_only")

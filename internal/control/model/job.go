@@ -92,7 +92,7 @@ func checkStays(v *volume, d *device) error {
 		return Errorf(FailedPrecondition, "a rekey or move of volume %s cannot run on a virtio-blk device, whose VM may migrate; "+
 			"run it with the volume on an NVMe device", v.id)
 	}
-	return nil
+	return checkUnshared(v, "a rekey or move")
 }
 
 // rememberUnsettled has the next process keep off a volume for as long as this one's job does, even after a clean stop.

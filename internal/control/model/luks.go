@@ -300,7 +300,7 @@ func (m *Model) changeHeader(ctx context.Context, v *volume, change func(context
 	if !isLUKS(v.record.Spec) {
 		return Errorf(FailedPrecondition, "volume %s has no LUKS2 header; move it to a volume that has one", v.id)
 	}
-	if err := cmp.Or(checkIdle(v), checkWritable(v.record)); err != nil {
+	if err := cmp.Or(checkIdle(v), checkWritable(v.record), checkUnshared(v, "a change to its header")); err != nil {
 		return err
 	}
 	return m.withHeader(ctx, v, v.stack.remote, change)

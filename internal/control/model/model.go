@@ -60,6 +60,7 @@ type Model struct {
 	parts   Parts
 	config  *config.Config
 	log     *zap.Logger
+	hostID  uuid.UUID
 	hostNQN string
 	started time.Time
 	qemu    *qmp.Monitor // nil without hot-plug
@@ -83,6 +84,10 @@ type Model struct {
 	changed chan struct{}         // closed and replaced by every change
 
 	plaintextGuard func(uuid.UUID) error
+
+	// See resumeSharers.
+	pausedSharers []func()
+	unsettled     map[uuid.UUID]time.Time // by namespace
 }
 
 // Close takes every device from its host, and leaves what is stored as it is.

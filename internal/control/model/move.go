@@ -99,8 +99,8 @@ func (m *Model) newDestination(v *volume, spec *npidv1.VolumeSpec, to uuid.UUID)
 	if to == remoteID(have) {
 		return nil, Errorf(AlreadyExists, "volume %s is on namespace %s already", v.id, to)
 	}
-	if spec.ReadOnly || spec.Deallocate != nil || spec.RemoteId != "" || spec.Incoming {
-		return nil, Invalidf("destination", "cannot have read_only, deallocate, incoming or remote_id")
+	if spec.ReadOnly || spec.Deallocate != nil || spec.RemoteId != "" || spec.Incoming || spec.Shared {
+		return nil, Invalidf("destination", "cannot have read_only, deallocate, incoming, shared or remote_id")
 	}
 	if have.ReadOnly { // The destination is written now, but is read-only from the switch on.
 		if spec.GetExclusive() {

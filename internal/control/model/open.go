@@ -44,6 +44,7 @@ func Open(parts Parts, state *store.State) (*Model, error) {
 		starting.Go(func() error { m.restoreDevice(d, adopted[d.name]); return nil })
 	}
 	_ = starting.Wait()
+	m.resumeSharers()
 	m.intents.Commit()
 	m.dropLeftovers()
 	m.watchStoredKeys()
@@ -64,6 +65,7 @@ func newModel(parts Parts, hostID uuid.UUID) (*Model, error) {
 	}
 	m := &Model{
 		parts: parts, config: c, log: parts.Log, started: time.Now(), intents: intents, keyServices: c.Keys.Client(),
+		hostID:      hostID,
 		hostNQN:     cmp.Or(c.Fabric.HostNQN, uuidNQNPrefix+hostID.String()),
 		target:      &tcpTarget{server: server, ports: map[string]*tcptarget.Port{}, users: map[*tcptarget.Port]int{}},
 		deviceQuota: quota{what: "devices", limit: c.Devices.Max},

@@ -8,11 +8,13 @@ import (
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
-// A read-only namespace may be on several devices. The first has the namespace's id. Each further one is a volume
+// A read-only or shared namespace may be on several devices. The first has the namespace's id. Each further one is a volume
 // of its own, with a derived id, and the namespace's as its remote id.
 
-// readsRemote is true of every further reader, and of a read-only volume that has been moved.
-func readsRemote(spec *npidv1.VolumeSpec) bool { return spec.ReadOnly && spec.RemoteId != "" }
+// joinsRemote is true of every further attachment, and of a read-only volume that has been moved.
+func joinsRemote(spec *npidv1.VolumeSpec) bool {
+	return (spec.ReadOnly || spec.Shared) && spec.RemoteId != ""
+}
 
 func (v *volume) isFurtherReader() bool {
 	return v.id == readerID(remoteID(v.record.Spec), v.record.Device)
@@ -22,17 +24,17 @@ func readerID(namespace uuid.UUID, deviceName string) uuid.UUID {
 	return uuid.NewSHA1(namespace, []byte(deviceName))
 }
 
-// readsBeside reports whether two specs only read one namespace.
-func readsBeside(a, b *npidv1.VolumeSpec) bool {
-	return a.ReadOnly && b.ReadOnly && remoteID(a) == remoteID(b)
+// mayCoexist reports whether two specs both only read one namespace, or both share it.
+func mayCoexist(a, b *npidv1.VolumeSpec) bool {
+	return (a.ReadOnly && b.ReadOnly || a.Shared && b.Shared) && remoteID(a) == remoteID(b)
 }
 
-// readersOf is the key of a lock that orders the read-only attaches of one namespace.
+// readersOf is the key of a lock that orders the read-only and shared attaches of one namespace.
 type readersOf uuid.UUID
 
-// NameReader makes wanted a further reader if it has to be one. Call done once the attach has ended.
+// NameReader makes wanted a further attachment if it has to be one. Call done once the attach has ended.
 func (m *Model) NameReader(ctx context.Context, wanted *Attachment, deviceName string) (done func(), err error) {
-	if !wanted.spec.ReadOnly {
+	if !wanted.spec.ReadOnly && !wanted.spec.Shared {
 		return func() {}, nil
 	}
 	if done, err = m.lock(ctx, readersOf(wanted.id)); err != nil {
@@ -44,7 +46,7 @@ func (m *Model) NameReader(ctx context.Context, wanted *Attachment, deviceName s
 			return
 		}
 		for _, v := range m.volumes {
-			renamed = renamed || readsBeside(wanted.spec, v.record.Spec)
+			renamed = renamed || mayCoexist(wanted.spec, v.record.Spec)
 		}
 	})
 	if renamed {
@@ -74,7 +76,7 @@ func (v *volume) shownID() uuid.UUID {
 
 // readerName is for remote.Spec.Reader.
 func (v *volume) readerName(spec *npidv1.VolumeSpec) uuid.UUID {
-	if readsRemote(spec) {
+	if joinsRemote(spec) {
 		return v.id
 	}
 	return uuid.Nil

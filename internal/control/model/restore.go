@@ -28,6 +28,7 @@ func (m *Model) restoreDevice(d *device, adopted bool) {
 		m.restoreVolume(v, adopted)
 		if v.stack != nil { // The device serves before it can say whether it replays.
 			defer v.stack.remote.Pause()()
+			m.pauseSharer(v)
 		}
 	}
 	outcome, err := d.start()

@@ -50,7 +50,7 @@ func (m *Model) expose(v *volume) {
 	spec := v.record.Spec
 	disk := bdev.NewDisk(v.stack.data, bdev.DiskOptions{
 		ReadOnly: spec.ReadOnly, NoDeallocate: !spec.GetDeallocate(), Limiters: []*bdev.Limiter{v.limiter, v.device.limiter},
-		Timeout: m.config.Volumes.IOTimeout,
+		Timeout: m.config.Volumes.IOTimeout, Reservations: v.stack.remote.Reservations(),
 	})
 	m.verifyHeader(v, disk)
 	m.resumeJob(v, disk)
@@ -83,6 +83,7 @@ func (m *Model) restoreStack(v *volume, with credentials) (*stack, error) {
 	if err != nil {
 		return nil, Errorf(Internal, "open volume %s: %v", v.id, err)
 	}
+	m.awaitClosedSharers(v, opened)
 	if with.beforeHeader != nil {
 		with, err = m.recoverKeys(v, opened, *with.beforeHeader)
 	}

@@ -51,7 +51,7 @@ func (m *Model) remoteSpec(v *volume, record store.Volume, own config.Connection
 		FlushInterval: m.config.Volumes.FlushInterval, FailFlushAfterLoss: m.config.Volumes.FailFlushAfterLoss,
 		Settings: func(target remote.Target) remote.Settings { return m.config.Fabric.Settings(target, own) },
 		Changed:  func(opened *remote.Volume) { m.remoteChanged(v, opened) },
-		Intents:  v.intents, Exclusive: m.exclusiveOf(record.Spec), Reader: v.readerName(record.Spec),
+		Intents:  v.intents, Exclusive: m.exclusiveOf(record.Spec), Reader: v.readerName(record.Spec), SharedAs: record.HostID,
 	}
 }
 

@@ -71,6 +71,7 @@ type Attachment struct {
 	credentials
 
 	takeOver, incoming bool
+	hostID             uuid.UUID // if it is shared
 }
 
 func (a *Attachment) hasAddress() bool {
@@ -115,7 +116,7 @@ func (m *Model) NewAttachment(request *npidv1.VolumeSpec) (*Attachment, error) {
 	}
 	a.asked = proto.CloneOf(spec)
 	spec.Deallocate = cmp.Or(spec.Deallocate, new(m.config.Volumes.Deallocate))
-	if err := cmp.Or(m.completeExclusive(a), m.completeConnection(spec.Connection), m.completeEncryption(spec.Encryption)); err != nil {
+	if err := cmp.Or(checkShared(a.asked), m.completeExclusive(a), m.completeConnection(spec.Connection), m.completeEncryption(spec.Encryption)); err != nil {
 		return nil, err
 	}
 	if isLUKS(spec) {

@@ -68,6 +68,9 @@ type Volume struct {
 	// Origin names the [Object] that it was attached for, if any.
 	Origin string `json:"origin,omitempty"`
 
+	// HostID is what the target of a shared volume knows its device by.
+	HostID uuid.UUID `json:"host_id,omitzero"`
+
 	// Held is set for a volume that waits for the operator before it connects.
 	Held bool `json:"held,omitempty"`
 

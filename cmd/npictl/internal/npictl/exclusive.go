@@ -12,6 +12,7 @@ func exclusiveFlags(cmd *cobra.Command, spec *npidv1.VolumeSpec) {
 	switchFlag(cmd, &spec.Exclusive, "exclusive", "have the target refuse every other host's writes")
 	cmd.Flags().BoolVar(&spec.TakeOver, "take-over", false, "take an exclusive volume from the card that has it")
 	cmd.Flags().BoolVar(&spec.Incoming, "incoming", false, "for a live migration: take an exclusive volume at the host's first write")
+	cmd.Flags().BoolVar(&spec.Shared, "shared", false, "let several devices write it, and pass their hosts' reservations through")
 }
 
 func describeReservation(v *npidv1.Volume) string {

@@ -65,7 +65,7 @@ func cipher(v *npidv1.Volume) string {
 
 func summarizeVolume(v *npidv1.Volume) string {
 	return list(word(v.GetState()), volumeSize(v), cipher(v), when(v.GetSpec().GetReadOnly(), "read-only"),
-		when(v.GetSpec().GetExclusive(), "exclusive"), fenceNote(v))
+		when(v.GetSpec().GetExclusive(), "exclusive"), when(v.GetSpec().GetShared(), "shared"), fenceNote(v))
 }
 
 func fenceNote(v *npidv1.Volume) string {
@@ -130,7 +130,7 @@ func describeVolume(v *npidv1.Volume) *table {
 		t.field("Warning", warning)
 	}
 	t.field("Size", list(volumeSize(v), fmt.Sprintf("%d blocks of %d bytes", v.GetBlocks(), v.GetBlockBytes())))
-	t.field("Access", list(cmp.Or(when(spec.GetReadOnly(), "read-only"), "read-write"), when(spec.GetDeallocate(), "deallocate")))
+	t.field("Access", list(cmp.Or(when(spec.GetReadOnly(), "read-only"), "read-write"), when(spec.GetShared(), "shared"), when(spec.GetDeallocate(), "deallocate")))
 	t.field("Exclusive", describeReservation(v))
 	if e := spec.GetEncryption(); e != nil {
 		t.field("Encryption", list(cipher(v), cmp.Or(when(e.GetLuks2() != nil, "LUKS2"), "layout "+word(e.GetLayout())), "key storage "+word(e.GetKeyStorage())))
