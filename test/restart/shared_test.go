@@ -66,10 +66,19 @@ func TestAReservationCommandOfUnknownFateIsNotSentAgain(t *testing.T) {
 				t.Fatalf("the command gave %v", err)
 			}
 			report := make([]byte, 128)
+			reportCommand := nvme.Command{Opcode: nvme.OpReservationReport, NSID: 1, CDW10: 128/4 - 1, CDW11: reservation.Extended}
 			err = s.disks[0].ReadAt(ctx, make([]byte, 4096), 0) // The first host is connected again.
-			_, reportErr := s.disks[1].Do(ctx, nvme.Command{Opcode: nvme.OpReservationReport, NSID: 1, CDW10: 128/4 - 1, CDW11: reservation.Extended}, report)
+			_, reportErr := s.disks[1].Do(ctx, reportCommand, report)
 			if state, _ := reservation.ParseReport(report); err != nil || reportErr != nil || len(state.Registrants) != 0 {
 				t.Errorf("the report is %+v: %v, %v", state, err, reportErr)
+			}
+			brief, cancel := context.WithTimeout(ctx, 200*time.Millisecond)
+			defer cancel()
+			if _, err := s.disks[0].Do(brief, reportCommand, report); !errors.Is(err, context.DeadlineExceeded) {
+				t.Errorf("while the command may still run, its own host's report gave %v", err)
+			}
+			if err := s.controllers[0].Disable(ctx); err != nil { // A reset does not wait for the report.
+				t.Error(err)
 			}
 		})
 	}

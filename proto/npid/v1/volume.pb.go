@@ -814,6 +814,8 @@ type VolumeSpec struct {
 	// Leaves an exclusive volume with its holder until this host first writes or flushes, and then takes it.
 	// It is for the destination of a live migration. Only in requests.
 	Incoming bool `protobuf:"varint,42,opt,name=incoming,proto3" json:"incoming,omitempty"`
+	// Lets several NVMe devices, on one card or many, write the volume, and passes their hosts' reservation commands to the target.
+	Shared bool `protobuf:"varint,43,opt,name=shared,proto3" json:"shared,omitempty"`
 	// If set, the remote namespace's NGUID or UUID, and id is only the name that hosts and calls use. A move sets it.
 	RemoteId      string `protobuf:"bytes,20,opt,name=remote_id,json=remoteId,proto3" json:"remote_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -902,6 +904,13 @@ func (x *VolumeSpec) GetTakeOver() bool {
 func (x *VolumeSpec) GetIncoming() bool {
 	if x != nil {
 		return x.Incoming
+	}
+	return false
+}
+
+func (x *VolumeSpec) GetShared() bool {
+	if x != nil {
+		return x.Shared
 	}
 	return false
 }
@@ -1428,7 +1437,7 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	" \x01(\v2\f.npid.v1.TlsR\x03tlsB\x10\n" +
 	"\x0e_header_digestB\x0e\n" +
 	"\f_data_digestB\x19\n" +
-	"\x17_allow_declined_digests\"\xde\x02\n" +
+	"\x17_allow_declined_digests\"\xf6\x02\n" +
 	"\n" +
 	"VolumeSpec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x123\n" +
@@ -1444,7 +1453,8 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"deallocate\x88\x01\x01\x12!\n" +
 	"\texclusive\x18( \x01(\bH\x01R\texclusive\x88\x01\x01\x12\x1b\n" +
 	"\ttake_over\x18) \x01(\bR\btakeOver\x12\x1a\n" +
-	"\bincoming\x18* \x01(\bR\bincoming\x12\x1b\n" +
+	"\bincoming\x18* \x01(\bR\bincoming\x12\x16\n" +
+	"\x06shared\x18+ \x01(\bR\x06shared\x12\x1b\n" +
 	"\tremote_id\x18\x14 \x01(\tR\bremoteIdB\r\n" +
 	"\v_deallocateB\f\n" +
 	"\n" +
