@@ -152,7 +152,7 @@ func TestOnlySharedVolumesTakeReservations(t *testing.T) {
 
 func TestWhatASharedVolumeRefuses(t *testing.T) {
 	r := daemontest.New(t, 65).Start()
-	r.Create(daemontest.Function(0), nil)
+	r.Create(daemontest.Function(0), r.Volume(1))
 	r.Create(daemontest.Function(1), sharedVolume(r))
 	for _, c := range []struct {
 		change func(*npidv1.VolumeSpec)
@@ -173,7 +173,12 @@ func TestWhatASharedVolumeRefuses(t *testing.T) {
 	ctx, id := t.Context(), r.IDs[0].String()
 	virtio := &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_VirtioBlk{VirtioBlk: &npidv1.VirtioBlkSpec{PhysicalId: 2}}}
 	_, err := r.Control.CreateDevice(ctx, &npidv1.CreateDeviceRequest{Spec: virtio, Volume: sharedVolume(r)})
-	wantRefusal(t, err, codes.InvalidArgument, "needs an NVMe device")
+	wantRefusal(t, err, codes.InvalidArgument, "virtio-blk has no reservation")
+	tcp := &npidv1.TcpSpec{Subnqn: "nqn.2026-12.test:shared", Listeners: []string{"127.0.0.1:0"}, AllowAnyHost: true}
+	_, err = r.Control.CreateDevice(ctx, &npidv1.CreateDeviceRequest{Spec: &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_Tcp{Tcp: tcp}}, Volume: sharedVolume(r)})
+	wantRefusal(t, err, codes.InvalidArgument, "all hosts of an NVMe/TCP device")
+	_, err = r.Control.MoveVolume(ctx, &npidv1.MoveVolumeRequest{VolumeId: r.IDs[1].String(), Destination: sharedVolume(r)})
+	wantRefusal(t, err, codes.InvalidArgument, "shared")
 	_, err = r.Control.RekeyVolume(ctx, &npidv1.RekeyVolumeRequest{VolumeId: id})
 	wantRefusal(t, err, codes.FailedPrecondition, "is shared")
 	_, err = r.Control.MoveVolume(ctx, &npidv1.MoveVolumeRequest{VolumeId: id, Destination: r.Volume(1)})

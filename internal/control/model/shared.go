@@ -37,8 +37,11 @@ func (m *Model) nameHost(wanted *Attachment, deviceName string) error {
 	if !wanted.spec.Shared {
 		return nil
 	}
-	if kindNamed(deviceName).isItsVolume {
-		return Invalidf("volume.shared", "needs an NVMe device, since virtio-blk has no reservation commands")
+	switch kindNamed(deviceName) {
+	case &virtioKind:
+		return Invalidf("volume.shared", "needs an NVMe device on PCIe, since virtio-blk has no reservation commands")
+	case &tcpKind:
+		return Invalidf("volume.shared", "needs an NVMe device on PCIe, since the target would take all hosts of an NVMe/TCP device for one")
 	}
 	wanted.hostID = uuid.NewSHA1(m.hostID, []byte(deviceName))
 	return nil

@@ -814,7 +814,7 @@ type VolumeSpec struct {
 	// Leaves an exclusive volume with its holder until this host first writes or flushes, and then takes it.
 	// It is for the destination of a live migration. Only in requests.
 	Incoming bool `protobuf:"varint,42,opt,name=incoming,proto3" json:"incoming,omitempty"`
-	// Lets several NVMe devices, on one card or many, write the volume, and passes their hosts' reservation commands to the target.
+	// Lets several PCIe devices, on one card or many, write the volume, and passes their hosts' reservation commands to the target.
 	Shared bool `protobuf:"varint,43,opt,name=shared,proto3" json:"shared,omitempty"`
 	// If set, the remote namespace's NGUID or UUID, and id is only the name that hosts and calls use. A move sets it.
 	RemoteId      string `protobuf:"bytes,20,opt,name=remote_id,json=remoteId,proto3" json:"remote_id,omitempty"`
