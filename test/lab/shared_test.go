@@ -4,6 +4,7 @@ package lab
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -89,7 +90,7 @@ func TestSharedVolumeUnderLinux(t *testing.T) {
 			Regctls, Regctlext []struct{ Rkey uint64 }
 		}
 		b.runJSON(t, &report, "nvme resv-report %s --numd=255 %s -o json", b.path, flag)
-		if all := append(report.Regctls, report.Regctlext...); report.Regctl != 1 || len(all) != 1 || all[0].Rkey != 12 {
+		if all := slices.Concat(report.Regctls, report.Regctlext); report.Regctl != 1 || len(all) != 1 || all[0].Rkey != 12 {
 			t.Errorf("resv-report %s gives %+v", flag, report)
 		}
 	}
