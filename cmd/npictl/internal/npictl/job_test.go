@@ -77,7 +77,7 @@ func TestMoveCancelAndSwitch(t *testing.T) {
 	r.expect("volume release $V1", 0)
 	r.expect("volume show $V1", 0, "move to $V2, paused")
 	r.expect("volume cancel-move $V1", 0, "stays on namespace $V1")
-	r.expect(move+" --rate 1", 0)
+	r.await(move+" --rate 1", 0) // It is refused until the header has been read.
 	r.expect("volume detach $V1", 0)
 	r.expect(attachLUKS+"one", 0)
 	r.expect(move+" --wait", 0, "has ended: online, 18 MiB, AES-128-XTS")
