@@ -170,7 +170,10 @@ type swallowerChannel chan struct{}
 
 func (swallowerChannel) Cancel(r *bdev.Request) { r.Done(nvme.AbortRequested) }
 func (swallowerChannel) Close()                 {}
-func (c swallowerChannel) Submit(*bdev.Request) {
+func (c swallowerChannel) Submit(r *bdev.Request) {
+	if !r.Op.Modifies() { // An attach reads the first blocks, before the host has written.
+		return
+	}
 	select {
 	case c <- struct{}{}:
 	default:
