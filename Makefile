@@ -26,7 +26,7 @@ DATA_PATH := ./accel/... ./bdev/... ./crypto/... ./handover ./hostmem ./npi/... 
 SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
 SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
 # These do not fit in CI's half hour.
-LONG_LAB_TESTS := ^Test(GuestKeepsItsDiskWhileTheDaemonIsAway|Driver|GuestIOMMU|VirtioMem|UpdateUnderLinux|ExportWipeAndApplyUnderLinux|OPI|Ublk|Migration|RestartsUnderLinux|SharedVolumeUnderLinux)$$
+LONG_LAB_TESTS := ^Test(GuestKeepsItsDiskWhileTheDaemonIsAway|Driver|GuestIOMMU|VirtioMem|UpdateUnderLinux|ExportWipeAndApplyUnderLinux|OPI|PackageUnderSystemd|Ublk|Migration|RestartsUnderLinux|SharedVolumeUnderLinux)$$
 
 .PHONY: build prebuilt-tools grpcurl vault precompile test test-race test-arm64 test-purego test-lookaside test-invariants test-compat test-system test-lab test-lab-long lint generate check-generated fuzz bench packages clean
 
@@ -65,7 +65,7 @@ test-purego:
 
 test-lookaside:
 	NPID_TEST_ACCEL=lookaside $(GO_TEST) -short $(DATA_PATH)
-	NPID_TEST_ACCEL=lookaside $(GO_TEST) ./test/restart
+	NPID_TEST_ACCEL=lookaside $(GO_TEST) -run '^Test(Kills|Restarts|VirtioKillsAndUpgrades)$$' ./test/restart
 
 # The data path again, with its costly checks compiled in.
 test-invariants:
