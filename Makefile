@@ -26,7 +26,7 @@ DATA_PATH := ./accel/... ./bdev/... ./crypto/... ./handover ./hostmem ./npi/... 
 SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
 SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
 # These do not fit in CI's half hour.
-LONG_LAB_TESTS := ^Test(GuestKeepsItsDiskWhileTheDaemonIsAway|Driver|GuestIOMMU|VirtioMem|UpdateUnderLinux|ExportWipeAndApplyUnderLinux|OPI|PackageUnderSystemd|Ublk|Migration|RestartsUnderLinux|SharedVolumeUnderLinux)$$
+LONG_LAB_TESTS := ^Test(GuestKeepsItsDiskWhileTheDaemonIsAway|Driver|GuestIOMMU|VirtioMem|UpdateUnderLinux|ExportWipeAndApplyUnderLinux|OPI|PackageUnderSystemd|Ublk|Migration|LinuxBootsFromVirtio|RestartsUnderLinux|SharedVolumeUnderLinux)$$
 
 .PHONY: build prebuilt-tools grpcurl vault precompile test test-race test-arm64 test-purego test-lookaside test-invariants test-compat test-system test-lab test-lab-long lint generate check-generated fuzz bench packages clean
 
@@ -88,6 +88,7 @@ test-lab: grpcurl
 	test/lab/bin/build
 	$(GO_TEST) -tags lab -count=1 -timeout 30m -v -skip '$(LONG_LAB_TESTS)' ./test/lab
 
+# Also needs syslinux and mtools.
 test-lab-long: grpcurl
 	test/lab/bin/build
 	$(GO_TEST) -tags lab -count=1 -timeout 60m -v -run '$(LONG_LAB_TESTS)' ./test/lab

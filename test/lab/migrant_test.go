@@ -46,15 +46,21 @@ func listenUnix(t *testing.T, path string) *net.UnixListener {
 
 func startMigrant(t *testing.T, image string, arguments ...string) *migrant {
 	t.Helper()
+	return bootMigrant(t, append(arguments, "-kernel", image+"/vmlinuz", "-initrd", image+"/initrd.cpio", "-append", migrantCommandLine)...)
+}
+
+// The guest must not touch a page just before the device fills it, or that would hide a fault in the log.
+const migrantCommandLine = "console=ttyS0 loglevel=4 panic=-1 mitigations=off no_timer_check cryptomgr.notests init_on_alloc=0"
+
+// bootMigrant leaves it to the arguments to say where the kernel comes from.
+func bootMigrant(t *testing.T, arguments ...string) *migrant {
+	t.Helper()
 	m := &migrant{t: t, folder: rig.Folder(t)}
 	agent, monitor := listenUnix(t, m.path("agent")), listenUnix(t, m.path("qmp"))
 	console, err := os.Create(m.path("console"))
 	must(t, err)
 	defer console.Close()
-	m.qemu = exec.Command("bin/qemu", append(arguments, "-kernel", image+"/vmlinuz", "-initrd", image+"/initrd.cpio",
-		// The guest must not touch a page just before the device fills it, or that would hide a fault in the log.
-		"-append", "console=ttyS0 loglevel=4 panic=-1 mitigations=off no_timer_check cryptomgr.notests init_on_alloc=0",
-		"-serial", "unix:"+m.path("agent"), "-qmp", "unix:"+m.path("qmp"))...)
+	m.qemu = exec.Command("bin/qemu", append(arguments, "-serial", "unix:"+m.path("agent"), "-qmp", "unix:"+m.path("qmp"))...)
 	m.qemu.Env = append(os.Environ(), "GUEST_MEMORY=384M")
 	m.qemu.Stdout, m.qemu.Stderr, m.qemu.SysProcAttr = console, console, &syscall.SysProcAttr{Setpgid: true}
 	must(t, m.qemu.Start())

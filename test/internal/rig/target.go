@@ -33,7 +33,13 @@ func StartTargetWith(t testing.TB, blockBytes ...int) *Target {
 // StartTargetOf is StartTarget with one volume of that size.
 func StartTargetOf(t testing.TB, bytes uint64) *Target {
 	t.Helper()
-	return startTarget(t, []target.Namespace{{Bytes: bytes}})
+	return StartTargetOfBlocks(t, bytes, 0)
+}
+
+// StartTargetOfBlocks is StartTargetOf with a block size.
+func StartTargetOfBlocks(t testing.TB, bytes uint64, blockBytes int) *Target {
+	t.Helper()
+	return startTarget(t, []target.Namespace{{Bytes: bytes, BlockBytes: blockBytes}})
 }
 
 func startTarget(t testing.TB, namespaces []target.Namespace) *Target {
