@@ -223,7 +223,7 @@ func (m *Model) verifyHeader(v *volume, disk *bdev.Disk) {
 			}
 			switch {
 			case right && header.Layout() == *layout:
-				m.dropDoubt(v)
+				m.parts.Descriptors.Remove(v.doubtName())
 				resume()
 				close(verified)
 				return

@@ -69,7 +69,8 @@ func (m *Model) checkSameCipher(record store.Volume) (err error) {
 
 // pauseSharer keeps a restored volume waiting until every device has fenced the writes that it had in flight.
 func (m *Model) pauseSharer(v *volume) {
-	if v.record.Spec.Shared {
+	var shared bool
+	if m.read(func() { shared = v.record.Spec.Shared }); shared { // The open volume may be changing its record.
 		opened := v.stack.remote
 		resume := opened.Pause()
 		m.publish(func() {
