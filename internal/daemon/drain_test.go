@@ -2,6 +2,7 @@ package daemon_test
 
 import (
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -25,7 +26,9 @@ func TestRestartDoesNotWaitForADeadTarget(t *testing.T) {
 	}
 	must(t, doomed.Target.Close())
 	daemontest.Eventually(t, "the volume is offline", func() bool { return describe().State == npidv1.VolumeState_VOLUME_STATE_OFFLINE })
-	go func() { _ = troubled.WriteAt(t.Context(), make([]byte, 4096), 0) }()
+	var writing sync.WaitGroup
+	writing.Go(func() { _ = troubled.WriteAt(t.Context(), make([]byte, 4096), 0) })
+	t.Cleanup(writing.Wait) // before the host is closed
 	awaitMetric := func(line string) {
 		daemontest.Eventually(t, line, func() bool {
 			_, text := get(t, r, "/metrics")
