@@ -4,10 +4,15 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/npid-project/npid/internal/faulttest"
 )
 
 // Nothing touches the area, so the machine needs no free huge page.
 func TestAnAreaInPartOfAHugePageCanBeUnmapped(t *testing.T) {
+	if !faulttest.BusErrorsHaveAddresses(t) {
+		t.Skip("qemu-user cannot map huge pages")
+	}
 	fd, err := unix.MemfdCreate("log", unix.MFD_CLOEXEC|unix.MFD_HUGETLB)
 	if err != nil {
 		t.Skipf("the kernel has no hugetlbfs: %v", err)

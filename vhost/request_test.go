@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/npid-project/npid/internal/faulttest"
 	"github.com/npid-project/npid/internal/host/virtio"
 	"github.com/npid-project/npid/nvme"
 )
@@ -100,6 +101,9 @@ func TestABadChainStopsItsQueueUntilAReset(t *testing.T) {
 }
 
 func TestTruncatedMemoryEndsOnlyTheConnection(t *testing.T) {
+	if !faulttest.BusErrorsHaveAddresses(t) {
+		t.Skip("qemu-user gives a SIGBUS no address")
+	}
 	r := newRig(t)
 	must(t, r.file.Truncate(0))
 	_, err := unix.Write(r.ring.KickFD, []byte{1, 0, 0, 0, 0, 0, 0, 0})
