@@ -37,7 +37,9 @@ func (m *Model) inheritKey(v *volume, secrets *store.Secrets) bool {
 
 func (m *Model) dropKey(v *volume) {
 	m.parts.Descriptors.Remove(v.cachedKeyName())
-	m.dropDoubt(v)
+	if isLUKS(v.record.Spec) {
+		m.parts.Descriptors.Remove(v.doubtName())
+	}
 }
 
 // A successor trusts the LUKS2 keys that it inherits, except those that have a mark with the keeper of descriptors.
@@ -60,10 +62,4 @@ func (m *Model) doubtKey(v *volume, with *credentials) {
 func (m *Model) inheritDoubt(v *volume) bool {
 	_, ok := handover.TakeBytes(m.parts.Descriptors, v.doubtName())
 	return ok
-}
-
-func (m *Model) dropDoubt(v *volume) {
-	if isLUKS(v.record.Spec) {
-		m.parts.Descriptors.Remove(v.doubtName())
-	}
 }

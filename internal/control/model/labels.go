@@ -101,9 +101,5 @@ func (m *Model) annotate(v *volume, set map[string]string, remove []string, secr
 	if err := checkSecretFiles(record.SecretFiles); err != nil {
 		return err
 	}
-	if err := m.commit(store.PutVolume(record)); err != nil {
-		return err
-	}
-	m.publish(func() { v.record = record })
-	return nil
+	return m.storeRecord(v, record)
 }

@@ -62,10 +62,9 @@ func (m *Model) unlockWith(v *volume, given store.Secrets) error {
 	}
 	if unreadable != nil {
 		record.Sealed = m.seal(record.Spec, secrets)
-		if err := m.commit(store.PutVolume(record)); err != nil {
+		if err := m.storeRecord(v, record); err != nil {
 			return err
 		}
-		m.publish(func() { v.record = record })
 	}
 	m.doubtKey(v, &opening)
 	if err := m.cacheKey(v, secrets); err != nil {

@@ -6,7 +6,6 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/npid-project/npid/bdev/remote"
-	"github.com/npid-project/npid/internal/control/store"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
@@ -42,9 +41,7 @@ func (m *Model) applyChange(ctx context.Context, v *volume, change *volumeChange
 	var storeErr error
 	commit := func(identity remote.Identity) error {
 		record.Remote = identity
-		if storeErr = m.commit(store.PutVolume(record)); storeErr == nil {
-			m.publish(func() { v.record = record })
-		}
+		storeErr = m.storeRecord(v, record)
 		return storeErr
 	}
 	limited, cancel := m.targetDeadline(ctx)
