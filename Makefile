@@ -17,6 +17,9 @@ PREBUILT := $(CURDIR)/bin/prebuilt
 LINT := $(or $(wildcard $(PREBUILT)/bin/golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION))
 BUF := $(or $(wildcard $(PREBUILT)/bin/buf),go run github.com/bufbuild/buf/cmd/buf@v$(BUF_VERSION))
 NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
+# The linter's cache holds absolute paths. Shared between checkouts, it reports
+# one's findings in another, and misses the comments that excuse them.
+export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 export PATH := $(CURDIR)/bin/tools:$(PREBUILT)/bin:$(CURDIR)/bin/vault/bin:$(PATH)
 
 # "make lint" runs go vet once for all of these.
