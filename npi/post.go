@@ -2,6 +2,7 @@ package npi
 
 import (
 	"encoding/binary"
+	"unsafe"
 
 	"github.com/npid-project/npid/hostmem"
 	"github.com/npid-project/npid/internal/commit"
@@ -61,7 +62,7 @@ func (cq *completionQueue) post(r *request, entry *[nvme.CompletionBytes]byte) {
 
 	binary.LittleEndian.PutUint64(entry[:], s.result)
 	binary.LittleEndian.PutUint32(entry[8:], uint32(r.sq.id)<<16|r.sq.head)
-	wordAt(entry[completionTagOffset:]).Store(uint32(s.status)<<statusShift | cq.phase | uint32(s.command.CID))
+	commit.Store32((*uint32)(unsafe.Pointer(&entry[completionTagOffset])), uint32(s.status)<<statusShift|cq.phase|uint32(s.command.CID))
 	crash.Point()
 
 	commit.Store64(&cq.record.posted, s.position+1)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"sync/atomic"
 
+	"github.com/npid-project/npid/internal/commit"
 	"github.com/npid-project/npid/nvme"
 )
 
@@ -51,8 +52,8 @@ type ControllerState struct {
 
 // queueCounters fills a cache line, since each queue may have its own poller.
 type queueCounters struct {
-	reads, sectorsRead     atomic.Uint64
-	writes, sectorsWritten atomic.Uint64
+	reads, sectorsRead     commit.Counter
+	writes, sectorsWritten commit.Counter
 	_                      [32]byte
 }
 
