@@ -10,6 +10,7 @@ import (
 // Activity is what a disk has done, and what it is still doing.
 type Activity struct {
 	Stats      Stats
+	Offloads   OffloadStats
 	InFlight   int           // IOs that are submitted and not done
 	Oldest     time.Duration // since the fetch of the oldest of them
 	Throttling LimiterStats  // this disk's waits, for its own limiter or for a shared one
@@ -31,7 +32,10 @@ func (d *Disk) allChannels() []*DiskChannel {
 }
 
 func (c *DiskChannel) addTo(sum *Activity) {
-	sum.Stats.add(&c.stats)
+	addStats(sum.Stats[:], c.stats[:])
+	if c.offloads != nil {
+		addStats(sum.Offloads[:], c.offloads.stats[:])
+	}
 	sum.Throttling.Delays += c.limits.throttling.Delays
 	sum.Throttling.Delayed += c.limits.throttling.Delayed
 	for io := c.ios.Front(); io != nil; io = io.node.Next() {
@@ -57,7 +61,8 @@ func (c *DiskChannel) count(io *IO, status nvme.Status) {
 
 func (d *Disk) noteFailure(status nvme.Status) {
 	switch status.Code() {
-	case nvme.AbortRequested, nvme.CompareFailure, nvme.InvalidField, nvme.LBAOutOfRange, nvme.NamespaceWriteProtected:
+	case nvme.AbortRequested, nvme.CompareFailure, nvme.InvalidField, nvme.LBAOutOfRange, nvme.NamespaceWriteProtected,
+		nvme.CommandSequenceError, nvme.CommandSizeLimitExceeded, nvme.IncompatibleNamespace, nvme.OverlappingIORange:
 	default:
 		d.lastFailure.Store(uint32(status.Code()))
 		d.failures.Add(1)

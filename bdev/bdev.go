@@ -96,6 +96,8 @@ type Request struct {
 	LBA       uint64
 	// Extents, unless it is empty, replaces LBA and Blocks in a deallocation. None of them is empty.
 	Extents []Extent
+	// Reach, unless it is empty, narrows Unbounded in a flush to these blocks. A device that moves blocks must move or drop it.
+	Reach Extent
 	// Deadline, unless it is zero, is when a device that waits should give up, on the scale of Poller.Now.
 	Deadline time.Duration
 	// AtTarget is where a remote device adds the time for which the request's commands were with its target.

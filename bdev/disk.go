@@ -115,6 +115,7 @@ type DiskChannel struct {
 
 	limits        limitedChannel
 	compares      compareBuffers
+	offloads      *offloader // nil until the first
 	extents       extentLists
 	spareChildren list.List[IO]
 	stats         Stats

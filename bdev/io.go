@@ -45,7 +45,8 @@ type IO struct {
 	whole    *IO // of a child
 	sibling  list.Node[IO]
 
-	control bool // it is the control plane's
+	offload *Offload // from SubmitOffload until Done
+	control bool     // it is the control plane's
 }
 
 // progress is the part of an IO that each use starts afresh.
@@ -118,6 +119,10 @@ func (io *IO) Cancel() {
 		return
 	}
 	io.cancelled = true
+	if io.offload != nil {
+		io.offload.stop(nvme.AbortRequested)
+		return
+	}
 	if io.submitted {
 		io.channel.limits.Cancel(&io.request)
 	}

@@ -62,9 +62,9 @@ func (s *OperationStats) record(bytes uint64, latency, atTarget time.Duration, s
 	s.Latency[min(bits.Len64(uint64(latency/firstLatencyBound)), LatencyBuckets-1)]++
 }
 
-func (s *Stats) add(other *Stats) {
-	for op := range s {
-		sum, part := &s[op], &other[op]
+func addStats(sums, parts []OperationStats) {
+	for op := range sums {
+		sum, part := &sums[op], &parts[op]
 		sum.Commands += part.Commands
 		sum.Errors += part.Errors
 		sum.Bytes += part.Bytes

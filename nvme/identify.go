@@ -87,7 +87,8 @@ type IdentifyController struct {
 	AWUPF     uint16
 	_         [1]byte
 	NWPC      uint8
-	_         [4]byte
+	_         [2]byte
+	OCFS      uint16
 	SGLS      uint32
 	MNAN      uint32
 	_         [224]byte
@@ -129,7 +130,10 @@ type IdentifyNamespace struct {
 	NPDG     uint16
 	NPDA     uint16
 	NOWS     uint16
-	_        [18]byte
+	MSSRL    uint16 // blocks in one source range of a Copy
+	MCL      uint32 // blocks in a Copy
+	MSRC     uint8  // its source ranges, counted from zero
+	_        [11]byte
 	ANAGRPID uint32
 	_        [3]byte
 	NSATTR   uint8

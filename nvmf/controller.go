@@ -60,6 +60,8 @@ type Controller struct {
 	timeout   time.Duration // of keepAlive
 
 	notifications notifications
+	hashes        loadedHashes
+	copyFormats   atomic.Uint32 // the optional ones that the host has enabled
 
 	writeThrough  atomic.Bool // every write must be durable when it completes
 	delaysRetries atomic.Bool // the host has enabled retry delays
@@ -181,6 +183,7 @@ func (c *Controller) reportWriteCache() {
 // applyFeatures publishes what I/O queues need. They write through unless the host knows that it must flush.
 func (c *Controller) applyFeatures() {
 	c.writeThrough.Store(c.state.cache != cachePresent || c.state.features.writeCache == 0)
+	c.copyFormats.Store(c.state.extra.copyFormats & optionalCopyFormats)
 	c.delaysRetries.Store(c.state.extra.advancedRetry != 0 && c.config.RetryTime > 0)
 }
 

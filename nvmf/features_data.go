@@ -14,6 +14,7 @@ const (
 	timestampMask     = 1<<48 - 1
 	timestampFromHost = 1 << 49 // its origin
 	hostBehaviorBytes = 512     // (NVMe 1.4, Host Behavior Support)
+	cdfeOffset        = 4       // within that
 )
 
 // extraFeatures are the values that a host can set and release ebb7979 lacks. They are part of ControllerState.
@@ -22,7 +23,7 @@ type extraFeatures struct {
 	timestampSet  uint32
 	advancedRetry uint32 // ACRE
 	keepAlive     uint32 // of a PCIe controller, where it has no effect
-	_             uint32
+	copyFormats   uint32 // CDFE
 }
 
 // featureBytes is the length of a feature's data, or zero if it has none.
@@ -41,7 +42,7 @@ func (c *Controller) featureBytes(id uint8) int {
 func (c *Controller) featureData(id uint8) []byte {
 	extra := &c.state.extra
 	if id == nvme.FeatureHostBehavior {
-		return []byte{byte(extra.advancedRetry)}
+		return []byte{0: byte(extra.advancedRetry), cdfeOffset: byte(extra.copyFormats)}
 	}
 	value := uint64(time.Now().UnixMilli()-extra.timestampBase) & timestampMask
 	if extra.timestampSet != 0 {
@@ -63,7 +64,7 @@ func (c *Controller) storeFeatureData(r *Request, id uint8) nvme.Status {
 	case data[0] > 1:
 		return invalidField
 	default:
-		extra.advancedRetry = uint32(data[0])
+		extra.advancedRetry, extra.copyFormats = uint32(data[0]), uint32(data[cdfeOffset])&optionalCopyFormats
 	}
 	return status
 }

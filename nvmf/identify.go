@@ -148,6 +148,8 @@ func (c *Controller) describeStorage(id *nvme.IdentifyController) {
 	id.SQES, id.CQES = 0x66, 0x44 // log2 of the largest and smallest entry
 	id.NN = MaxNamespaces
 	id.ONCS = nvme.ONCSCompare | nvme.ONCSDatasetManagement | nvme.ONCSWriteZeroes | oncsSaveAndSelect | oncsTimestamp
+	id.ONCS |= nvme.ONCSVerify | nvme.ONCSCopy | nvme.ONCSCopySingleAtomicity
+	id.OCFS = copyFormats
 	if c.offersReservations() {
 		id.CTRATT |= ctrattLongHostID
 		id.ONCS |= nvme.ONCSReservations
@@ -181,6 +183,7 @@ func (ns *namespace) identify(shared bool) *nvme.IdentifyNamespace {
 	id.NVMCAP.High, id.NVMCAP.Low = bits.Mul64(info.Blocks, uint64(info.BlockBytes))
 	id.LBAF[0].LBADS = ns.blockShift()
 	describeGeometry(id, info.Geometry)
+	describeCopy(id, ns.blockShift())
 	if shared {
 		id.NMIC = 1
 	}

@@ -218,10 +218,10 @@ func (c *Controller) effectsLog() []byte {
 	for _, opcode := range admin {
 		log[opcode] = supported
 	}
-	for _, opcode := range []uint8{nvme.OpFlush, nvme.OpRead, nvme.OpCompare} {
+	for _, opcode := range append([]uint8{nvme.OpFlush, nvme.OpRead, nvme.OpCompare}, offloadOpcodes...) {
 		log[firstIO+int(opcode)] = supported
 	}
-	for _, opcode := range []uint8{nvme.OpWrite, nvme.OpWriteZeroes, nvme.OpDatasetManagement} {
+	for _, opcode := range []uint8{nvme.OpWrite, nvme.OpWriteZeroes, nvme.OpDatasetManagement, nvme.OpCopy} {
 		log[firstIO+int(opcode)] = supported | changesBlocks
 	}
 	if c.offersReservations() {

@@ -59,6 +59,7 @@ type group struct {
 	subsystem *Subsystem
 	poller    *poller.Poller
 	channels  [MaxNamespaces]channel
+	offloads  []*offload // spare ones
 }
 
 // channel is a namespace's part of one poller.

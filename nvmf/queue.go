@@ -39,6 +39,8 @@ func (q *Queue) Execute(r *Request) {
 	switch op, known := operationOf(command.Opcode); {
 	case !known && slices.Contains(reservationOpcodes, command.Opcode) && q.controller.offersReservations():
 		r.reserve()
+	case !known && slices.Contains(offloadOpcodes, command.Opcode):
+		r.startOffload()
 	case !known:
 		r.finish(invalidOpcode)
 	case command.Flags&nvme.FlagsFuseMask != 0: // Identify offers no fused operation (NVMe 1.4, 4.2).

@@ -112,7 +112,7 @@ func (c *channel) Submit(r *bdev.Request) {
 	c.tasks.Push(&t.node, t)
 	c.expireBy(t.deadline)
 	if r.Unbounded && r.Replayed {
-		c.fenceReplay(everyBlock)
+		c.fenceReplay(reachOf(r))
 	} else if r.Replayed && r.Op.Modifies() {
 		c.fenceReplay(t.remaining())
 	}
@@ -123,6 +123,14 @@ func (c *channel) Submit(r *bdev.Request) {
 		return
 	}
 	t.advance()
+}
+
+// reachOf is the blocks that a predecessor may have changed for an unbounded request.
+func reachOf(r *bdev.Request) span {
+	if r.Reach.Blocks == 0 {
+		return everyBlock
+	}
+	return span{r.Reach.LBA, r.Reach.End()}
 }
 
 // Cancel implements bdev.Channel.

@@ -89,7 +89,11 @@ func (c *luksChannel) Submit(r *bdev.Request) {
 func (c *luksChannel) sendPart(t *relay) {
 	d, r := c.device, t.parent
 	if r.Op == bdev.OpFlush {
-		c.below.Submit(t.prepare(c.below, 0, 0))
+		flush := t.prepare(c.below, 0, 0)
+		if r.Reach.Blocks > 0 {
+			flush.Reach = bdev.Extent{LBA: d.firstLBA + r.Reach.LBA*uint64(d.scale), Blocks: r.Reach.Blocks * d.scale}
+		}
+		c.below.Submit(flush)
 		return
 	}
 	const maxBlocks = 1 << 28 // so that a deallocation's count still fits when it is scaled

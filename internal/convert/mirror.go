@@ -57,7 +57,7 @@ type mirrorChannel struct {
 
 func (c *mirrorChannel) Submit(r *bdev.Request) {
 	if r.Op == bdev.OpFlush && r.Replayed && r.Unbounded { // A write of the last process's may never be replayed.
-		c.mirror.Rewind(0)
+		c.mirror.Rewind(r.Reach.LBA)
 	}
 	c.source.Submit(c.take(r).prepare(c.source, r.Blocks, c.blockBytes))
 }

@@ -47,11 +47,15 @@ func volumeStats(d metrics.Device, v metrics.Volume) *npidv1.VolumeStats {
 	if v.Commands != nil {
 		commands = *v.Commands
 	}
+	other := commands[bdev.OperationWrite+1:]
+	if v.Offloads != nil {
+		other = append(other, v.Offloads[:]...)
+	}
 	return &npidv1.VolumeStats{
 		VolumeId: v.ID, Device: d.Name,
 		Read:  sumOperations(commands[bdev.OperationRead]),
 		Write: sumOperations(commands[bdev.OperationWrite]),
-		Other: sumOperations(commands[bdev.OperationWrite+1:]...),
+		Other: sumOperations(other...),
 
 		Throttled: v.Throttling.Delays, FencedWrites: v.Fabric.FencedWrites, DigestErrors: v.Fabric.DigestErrors,
 		ThrottledTime: durationpb.New(v.Throttling.Delayed), InFlight: uint32(v.InFlight), OldestInFlight: durationpb.New(v.Oldest),

@@ -37,7 +37,8 @@ type Host struct {
 type Volume struct {
 	ID, State  string
 	Bytes      uint64
-	Commands   *bdev.Stats // nil while no host can see it
+	Commands   *bdev.Stats        // nil while no host can see it
+	Offloads   *bdev.OffloadStats // likewise
 	Fabric     remote.Status
 	Job        *Job // nil without a rekey or move
 	Labels     map[string]string

@@ -4,6 +4,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/bdev/remote"
 	"github.com/npid-project/npid/internal/control/datapath"
 	"github.com/npid-project/npid/nvmf"
@@ -125,6 +126,11 @@ func (s scrape) volume(v Volume, labels ...string) {
 		// Few hosts ever send the other kinds, and each costs a histogram.
 		if op, stats := nvmf.Operation(i), &v.Commands[i]; op <= nvmf.OperationWrite || stats.Commands > 0 {
 			s.operation(stats, append(labels, op.String())...)
+		}
+	}
+	for i := 0; v.Offloads != nil && i < len(v.Offloads); i++ {
+		if stats := &v.Offloads[i]; stats.Commands > 0 {
+			s.operation(stats, append(labels, bdev.OffloadKind(i).String())...)
 		}
 	}
 }

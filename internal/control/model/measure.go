@@ -47,6 +47,7 @@ func (m *Model) measure(devices []*device) (all []metrics.Device) {
 			}
 			if a := m.activity(v); a != nil {
 				counters.Commands, counters.Throttling, counters.InFlight, counters.Oldest = &a.Stats, a.Throttling, a.InFlight, a.Oldest
+				counters.Offloads = &a.Offloads
 			}
 			measured.Volumes = append(measured.Volumes, counters)
 		}
