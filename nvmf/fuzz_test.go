@@ -43,6 +43,8 @@ func FuzzCommands(f *testing.F) {
 	for _, command := range []nvme.Command{
 		blockCommand(nvme.OpRead, 1, 8), blockCommand(nvme.OpWrite, 1, 8), blockCommand(nvme.OpCompare, 1, 8),
 		blockCommand(nvme.OpWriteZeroes, 1, 999), trim, flushAll,
+		{Opcode: nvme.OpCopy, NSID: 1, CDW10: 100}, blockCommand(nvme.OpVerify, 1, 999), blockCommand(nvme.OpCRC32C, 1, 999),
+		blockCommand(nvme.OpSHA256, 1, 999), blockCommand(nvme.OpBlockMap, 1, 999), {Opcode: nvme.OpLoadSHA256, NSID: 1},
 	} {
 		io := scriptStep(stepIO, command)
 		f.Add(slices.Concat(io, scriptStep(stepStall, none), io, io, io, io, io, io,

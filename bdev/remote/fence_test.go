@@ -185,6 +185,23 @@ func TestUnboundedReplayHoldsEveryBlock(t *testing.T) {
 	})
 }
 
+func TestReplayWithAReachHoldsOnlyThoseBlocks(t *testing.T) {
+	simulate(t, func(_ *testing.T, w *world) {
+		spec := directSpec(w.newPort())
+		v := w.restart(spec, w.attach(spec).Identity(), false)
+		d := w.open(v, v)
+		w.run(3 * time.Second)
+		replayed := flush()
+		replayed.Replayed, replayed.Unbounded, replayed.Reach.LBA, replayed.Reach.Blocks = true, true, 8, 8
+		d.atOnce(replayed)
+		d.atOnce(write(7, 1, 'a'))
+		d.atOnce(write(16, 1, 'a'))
+		for _, fenced := range []*hostIO{d.start(write(8, 1, 'a')), d.start(read(15, 1).on(1))} {
+			d.expect(fenced, nvme.Success, fenceTime-3*time.Second-slack, fenceTime-3*time.Second+slack)
+		}
+	})
+}
+
 func TestRestoreWithFencesHoldsEveryBlock(t *testing.T) {
 	simulate(t, func(_ *testing.T, w *world) {
 		spec := directSpec(w.newPort())

@@ -55,8 +55,11 @@ type mirrorChannel struct {
 	blockBytes          int
 }
 
+// carriesFence is true of a flush that stands for writes which the last process may have sent to either side.
+func carriesFence(r *bdev.Request) bool { return r.Op == bdev.OpFlush && r.Replayed && r.Unbounded }
+
 func (c *mirrorChannel) Submit(r *bdev.Request) {
-	if r.Op == bdev.OpFlush && r.Replayed && r.Unbounded { // A write of the last process's may never be replayed.
+	if carriesFence(r) { // A write of the last process's may never be replayed.
 		c.mirror.Rewind(r.Reach.LBA)
 	}
 	c.source.Submit(c.take(r).prepare(c.source, r.Blocks, c.blockBytes))
@@ -72,7 +75,7 @@ func (c *mirrorChannel) sideDone(t *relay, status nvme.Status) {
 			m.Rewind(0)
 		}
 		c.finish(t, nvme.Success)
-	case !r.Op.Modifies() || r.LBA >= m.copied.Load():
+	case !carriesFence(r) && (!r.Op.Modifies() || r.LBA >= m.copied.Load()):
 		c.finish(t, status)
 	case status != nvme.Success || t.cancelled || r.LBA+uint64(r.Blocks) > m.destination.Info().Blocks:
 		m.Rewind(r.LBA)

@@ -20,6 +20,7 @@ type Call struct {
 	FUA       bool
 	Replayed  bool
 	Unbounded bool
+	Reach     bdev.Extent
 }
 
 // Device is for any goroutine.
@@ -140,7 +141,7 @@ type channel struct {
 func (c *channel) Submit(r *bdev.Request) {
 	d := c.device
 	d.mu.Lock()
-	d.calls = append(d.calls, Call{r.Op, r.LBA, r.Blocks, r.FUA, r.Replayed, r.Unbounded})
+	d.calls = append(d.calls, Call{r.Op, r.LBA, r.Blocks, r.FUA, r.Replayed, r.Unbounded, r.Reach})
 	stalled, failure := d.stalled, d.failure
 	if stalled {
 		d.waiting++
