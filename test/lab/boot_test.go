@@ -51,6 +51,11 @@ func writeBootSector(t *testing.T, device *npidv1.Device) {
 	image := make([]byte, 1024)
 	copy(image, bootSector)
 	copy(image[510:], "\x55\xaa"+greeting)
+	writeImage(t, device, image)
+}
+
+func writeImage(t *testing.T, device *npidv1.Device, image []byte) {
+	t.Helper()
 	ctx := rig.Context(t)
 	controller, err := host.Open(ctx, device.GetPath(), host.Options{})
 	must(t, err)

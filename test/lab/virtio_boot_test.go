@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/test/internal/rig"
 )
 
@@ -30,12 +29,7 @@ func TestLinuxBootsFromVirtio(t *testing.T) {
 
 	target := rig.StartTargetOfBlocks(t, uint64(len(image)), 512) // SeaBIOS takes no other block size.
 	device := rig.StartDaemon(t, rig.Options{}).CreateVirtio(t, 0, rig.Volume(target.VolumeIDs[0], target.Address))
-	controller, err := host.Open(rig.Context(t), device.GetPath(), host.Options{})
-	must(t, err)
-	disk, err := controller.OpenDisk(rig.Context(t), 0)
-	must(t, err)
-	must(t, disk.WriteAt(rig.Context(t), image, 0))
-	must(t, controller.Close(rig.Context(t)))
+	writeImage(t, device, image)
 
 	guest := bootMigrant(t, virtioDevice(device, device.GetPath())...)
 	if !guest.succeeds(bootTimeout) {

@@ -39,6 +39,29 @@ func (m *Model) newDevice(record store.Device) (*device, error) {
 	}, nil
 }
 
+// editDevice changes a device's labels or limits under its lock, and returns the record that is now stored.
+func (m *Model) editDevice(ctx context.Context, name string, edit func(*store.Device) error) (store.Device, error) {
+	unlock, err := m.lock(ctx, name)
+	if err != nil {
+		return store.Device{}, err
+	}
+	defer unlock()
+	d, err := m.findDevice(name)
+	if err != nil {
+		return store.Device{}, err
+	}
+	record := d.record
+	if err = edit(&record); err == nil {
+		err = m.commit(store.PutDevice(record))
+	}
+	if err != nil {
+		return store.Device{}, err
+	}
+	d.limiter.Set(ratesOf(record.Limits))
+	m.publish(func() { d.record = record })
+	return record, nil
+}
+
 func (d *device) start() (started, error) {
 	d.frontMu.Lock()
 	defer d.frontMu.Unlock()

@@ -57,24 +57,11 @@ func relabel(present, set map[string]string, remove []string) (map[string]string
 
 // LabelDevice sets and removes a device's labels, and returns them all.
 func (m *Model) LabelDevice(ctx context.Context, name string, set map[string]string, remove []string) (map[string]string, error) {
-	unlock, err := m.lock(ctx, name)
-	if err != nil {
-		return nil, err
-	}
-	defer unlock()
-	d, err := m.findDevice(name)
-	if err != nil {
-		return nil, err
-	}
-	record := d.record
-	if record.Labels, err = relabel(record.Labels, set, remove); err != nil {
-		return nil, err
-	}
-	if err := m.commit(store.PutDevice(record)); err != nil {
-		return nil, err
-	}
-	m.publish(func() { d.record = record })
-	return record.Labels, nil
+	record, err := m.editDevice(ctx, name, func(record *store.Device) (err error) {
+		record.Labels, err = relabel(record.Labels, set, remove)
+		return err
+	})
+	return record.Labels, err
 }
 
 // LabelVolume is LabelDevice for a volume.

@@ -91,22 +91,13 @@ func (m *Model) SetLimits(ctx context.Context, deviceName string, id uuid.UUID, 
 }
 
 func (m *Model) limitDevice(ctx context.Context, name string, change *npidv1.Limits) (*npidv1.Limits, error) {
-	unlock, err := m.lock(ctx, name)
+	record, err := m.editDevice(ctx, name, func(record *store.Device) error {
+		record.Limits = changeLimits(record.Limits, change)
+		return nil
+	})
 	if err != nil {
 		return nil, err
 	}
-	defer unlock()
-	d, err := m.findDevice(name)
-	if err != nil {
-		return nil, err
-	}
-	record := d.record
-	record.Limits = changeLimits(record.Limits, change)
-	if err := m.commit(store.PutDevice(record)); err != nil {
-		return nil, err
-	}
-	d.limiter.Set(ratesOf(record.Limits))
-	m.publish(func() { d.record = record })
 	m.logWarnings(m.LimitWarnings(name, uuid.Nil, describeLimits(record.Limits)), zap.String("device", name))
 	return describeLimits(record.Limits), nil
 }
