@@ -25,8 +25,11 @@ const spdkConfig = `{"subsystems": [
  {"method": "nvmf_subsystem_add_listener", "params": {"nqn": %[2]q,
   "listen_address": {"trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": %[4]q}}}]}]}`
 
-func TestSPDKStopsOldWritesToAnExclusiveVolume(t *testing.T) {
-	const subNQN = "nqn.2026-01.test:spdk"
+const spdkNQN = "nqn.2026-01.test:spdk"
+
+// startSPDK serves one namespace, whose reservations go to the file persisted.
+func startSPDK(t *testing.T) (address, id, persisted string) {
+	t.Helper()
 	tree, dir, address, id := os.Getenv("SPDK_DIR"), rig.Folder(t), rig.FreeAddress(t), uuid.NewString()
 	if tree == "" {
 		t.Fatal("set SPDK_DIR to a built SPDK tree")
@@ -37,7 +40,7 @@ func TestSPDKStopsOldWritesToAnExclusiveVolume(t *testing.T) {
 	spdk := exec.CommandContext(t.Context(), filepath.Join(tree, "build", "bin", "nvmf_tgt"), "--json", config, "-r", filepath.Join(dir, "rpc"),
 		"--no-huge", "--no-pci", "-s", "1024", "--disable-cpumask-locks", "--num-trace-entries", "0")
 	spdk.Stdout, spdk.Stderr = t.Output(), t.Output()
-	if err := errors.Join(os.WriteFile(config, fmt.Appendf(nil, spdkConfig, id, subNQN, persisted, port), 0o600), spdk.Start()); err != nil {
+	if err := errors.Join(os.WriteFile(config, fmt.Appendf(nil, spdkConfig, id, spdkNQN, persisted, port), 0o600), spdk.Start()); err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = spdk.Wait() })
@@ -45,7 +48,12 @@ func TestSPDKStopsOldWritesToAnExclusiveVolume(t *testing.T) {
 		conn, err := net.Dial("tcp", address)
 		return err == nil && conn.Close() == nil
 	})
-	rig.CheckExclusive(t, address, subNQN, id)
+	return address, id, persisted
+}
+
+func TestSPDKStopsOldWritesToAnExclusiveVolume(t *testing.T) {
+	address, id, persisted := startSPDK(t)
+	rig.CheckExclusive(t, address, spdkNQN, id)
 	if text, err := os.ReadFile(persisted); len(text) == 0 {
 		t.Errorf("SPDK was not asked to keep the reservation through a restart: %v", err)
 	}
