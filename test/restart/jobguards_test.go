@@ -58,10 +58,11 @@ func TestVirtioBlkVolumesHaveNoJobs(t *testing.T) {
 	s, id, _ := newLUKSSite(t, 1<<20, npidv1.KeyStorage_KEY_STORAGE_WRAPPED)
 	s.daemon.Rekey(t, id, new(uint64(1)))
 	// This is how the destination of a migration would get the volume.
-	other := rig.StartDaemon(t, rig.Options{})
+	other, spec := rig.StartDaemon(t, rig.Options{}), rig.LUKSVolume(id, s.target.Address, false)
+	spec.Encryption.Luks2.ResumeRekey = true
 	_, err := other.Control.CreateDevice(rig.Context(t), &npidv1.CreateDeviceRequest{
 		Spec:   &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_VirtioBlk{VirtioBlk: &npidv1.VirtioBlkSpec{PhysicalId: 1}}},
-		Volume: rig.LUKSVolume(id, s.target.Address, false),
+		Volume: spec,
 	})
 	expectRefusal(t, "an attach in a rekey", err, codes.FailedPrecondition, "virtio-blk")
 
@@ -72,6 +73,27 @@ func TestVirtioBlkVolumesHaveNoJobs(t *testing.T) {
 	expectRefusal(t, "a move", err, codes.FailedPrecondition, "virtio-blk")
 	_, err = s.daemon.Control.RekeyVolume(rig.Context(t), &npidv1.RekeyVolumeRequest{VolumeId: second, Passphrases: [][]byte{rig.Passphrase}})
 	expectRefusal(t, "a rekey", err, codes.FailedPrecondition, "virtio-blk")
+}
+
+func TestAnotherDaemonsRekeyGoesOnOnlyIfAskedFor(t *testing.T) {
+	s, id, device := newLUKSSite(t, 1<<20, npidv1.KeyStorage_KEY_STORAGE_NONE)
+	data, spec := fill(t, device, 1<<20), rig.LUKSVolume(id, s.target.Address, false)
+	s.daemon.UpgradeCold(t) // which locks the volume
+	other := rig.StartDaemon(t, rig.Options{})
+	other.Attach(t, other.CreateDevice(t, rig.Function(0)), spec)
+	other.Rekey(t, id, new(uint64(1)))
+
+	_, err := s.daemon.Control.UnlockVolume(rig.Context(t), &npidv1.UnlockVolumeRequest{VolumeId: id, Passphrase: rig.Passphrase})
+	expectRefusal(t, "an unlock", err, codes.FailedPrecondition, "has changed")
+	s.daemon.Detach(t, id)
+	_, err = s.daemon.Control.AttachVolume(rig.Context(t), &npidv1.AttachVolumeRequest{Device: device.GetName(), Volume: spec})
+	expectRefusal(t, "an attach", err, codes.FailedPrecondition, "--resume-rekey")
+
+	other.Detach(t, id)
+	spec.Encryption.Luks2.ResumeRekey = true
+	s.daemon.Attach(t, device, spec)
+	s.daemon.AwaitJob(t, id)
+	expectData(t, device, data, 0)
 }
 
 func TestDestinationOfALockedVolumeCannotBeAttached(t *testing.T) {

@@ -170,8 +170,8 @@ func (m *Model) connectLUKS(ctx context.Context, v *volume, opened *remote.Volum
 			return err
 		}
 		if keys.Next != nil {
-			if err := checkWritable(v.record); err != nil {
-				return Errorf(FailedPrecondition, "a re-encryption is under way, and cannot go on: %v", err)
+			if err := checkResumable(v.record, wanted); err != nil {
+				return err
 			}
 		}
 		return m.adoptHeader(v, opened, wanted, header, keys)
@@ -270,7 +270,7 @@ func (m *Model) recoverKeys(v *volume, opened *remote.Volume, secrets store.Secr
 			return err
 		}
 		record := v.record
-		if !v.hasKey(checkValue(keys.Key)) || header.Layout() != *record.LUKS || keys.Next != nil && record.Job != nil && !isRekey(record.Job) {
+		if !v.hasKey(checkValue(keys.Key)) || header.Layout() != *record.LUKS || keys.Next != nil && !v.isRekeyingTo(keys.Next) {
 			return Errorf(FailedPrecondition, "the header of volume %s has changed since it was attached; detach it, and attach it again", v.id)
 		}
 		m.setKeys(&record, &secrets, keys)

@@ -58,6 +58,27 @@ func (m *Model) beginRekey(ctx context.Context, v *volume, header *luks.Header, 
 	return cmp.Or(m.runRekey(v, v.stack.disk, keys, false), err)
 }
 
+// checkResumable is for the attach of a volume whose header shows a rekey. The header does not say whether a daemon
+// still runs it, and two that do destroy the data. Even reading would use the wrong key for some blocks.
+func checkResumable(record store.Volume, wanted *Attachment) error {
+	if wanted.takeOver {
+		record.Remote.Claim.Incoming = false // The rekey starts after the takeover.
+	}
+	if err := checkWritable(record); err != nil {
+		return Errorf(FailedPrecondition, "a re-encryption is under way, and cannot go on: %v", err)
+	}
+	if !record.Spec.GetExclusive() && !wanted.luks.ResumeRekey {
+		return Errorf(FailedPrecondition, "volume %s is in the middle of a rekey, which another card or cryptsetup may still be running; "+
+			"if nothing else has the volume, attach it with --resume-rekey (luks2.resume_rekey)", remoteID(record.Spec))
+	}
+	return nil
+}
+
+// isRekeyingTo tells this daemon's own rekey from another's. A rekey is stored before the header shows it.
+func (v *volume) isRekeyingTo(next []byte) bool {
+	return isRekey(v.record.Job) && v.record.Job.NextKeyCheck == checkValue(next)
+}
+
 func (m *Model) changeKeys(v *volume, record store.Volume, keys luks.Keys) error {
 	secrets, err := m.parts.Store.Unseal(record.Spec.Id, record.Sealed)
 	if err != nil {

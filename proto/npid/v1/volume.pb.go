@@ -394,8 +394,11 @@ type Luks2 struct {
 	SectorBytes uint32 `protobuf:"varint,3,opt,name=sector_bytes,json=sectorBytes,proto3" json:"sector_bytes,omitempty"`
 	// For format: the passphrase cannot be guessed, so it needs no slow key derivation.
 	RandomPassphrase bool `protobuf:"varint,4,opt,name=random_passphrase,json=randomPassphrase,proto3" json:"random_passphrase,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Carries on a rekey that the header shows. It says that no other daemon has the volume. Without it, such a volume
+	// is refused unless it is exclusive. Only in requests.
+	ResumeRekey   bool `protobuf:"varint,5,opt,name=resume_rekey,json=resumeRekey,proto3" json:"resume_rekey,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Luks2) Reset() {
@@ -452,6 +455,13 @@ func (x *Luks2) GetSectorBytes() uint32 {
 func (x *Luks2) GetRandomPassphrase() bool {
 	if x != nil {
 		return x.RandomPassphrase
+	}
+	return false
+}
+
+func (x *Luks2) GetResumeRekey() bool {
+	if x != nil {
+		return x.ResumeRekey
 	}
 	return false
 }
@@ -1394,14 +1404,15 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"\x14npid/v1/volume.proto\x12\anpid.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x11npid/v1/job.proto\x1a\x14npid/v1/limits.proto\"5\n" +
 	"\x03Key\x12\x15\n" +
 	"\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01R\x03key\x12\x17\n" +
-	"\x04key2\x18\x02 \x01(\tB\x03\x80\x01\x01R\x04key2\"\x94\x01\n" +
+	"\x04key2\x18\x02 \x01(\tB\x03\x80\x01\x01R\x04key2\"\xb7\x01\n" +
 	"\x05Luks2\x12#\n" +
 	"\n" +
 	"passphrase\x18\x01 \x01(\fB\x03\x80\x01\x01R\n" +
 	"passphrase\x12\x16\n" +
 	"\x06format\x18\x02 \x01(\bR\x06format\x12!\n" +
 	"\fsector_bytes\x18\x03 \x01(\rR\vsectorBytes\x12+\n" +
-	"\x11random_passphrase\x18\x04 \x01(\bR\x10randomPassphrase\"\xec\x01\n" +
+	"\x11random_passphrase\x18\x04 \x01(\bR\x10randomPassphrase\x12!\n" +
+	"\fresume_rekey\x18\x05 \x01(\bR\vresumeRekey\"\xec\x01\n" +
 	"\n" +
 	"Encryption\x12\x1e\n" +
 	"\x03key\x18\x01 \x01(\v2\f.npid.v1.KeyR\x03key\x12,\n" +

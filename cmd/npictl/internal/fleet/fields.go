@@ -16,7 +16,7 @@ const fileSuffix = "_file"
 
 var (
 	// actionNames are the fields that do something once. A file is applied many times, so it cannot hold them.
-	actionNames = []protoreflect.Name{"format", "take_over", "incoming"}
+	actionNames = []protoreflect.Name{"format", "resume_rekey", "take_over", "incoming"}
 	// uncomparedNames are those that matter only to an attach, and that the daemon does not give back as they were sent.
 	uncomparedNames = []protoreflect.Name{"key_check", "sector_bytes", "random_passphrase"}
 	// defaultedNames are those whose zero leaves the choice to the daemon, beside enumerations and optional fields.

@@ -60,7 +60,8 @@ func TestRekeyOutlastsADetach(t *testing.T) {
 	r.expect("volume move $V1 --to $V2 --discovery $TARGET", 1, "under way")
 	r.expect("volume detach $V1", 0)
 	r.expect(attachLUKS+"one --read-only", 1, "re-encryption is under way")
-	r.expect(attachLUKS+"one", 0)
+	r.expect(attachLUKS+"one", 1, "--resume-rekey")
+	r.expect(attachLUKS+"one --resume-rekey", 0)
 	r.await("volume list", 0, "online 1 MiB")
 }
 

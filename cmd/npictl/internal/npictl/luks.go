@@ -26,6 +26,7 @@ func (l *luksFlags) add(cmd *cobra.Command) {
 	f.BoolVar(&l.options.Format, "format", false, "write a new LUKS2 header, which destroys the volume's data")
 	f.Uint32Var(&l.options.SectorBytes, "sector-size", 0, "with --format: 512 or 4096 `bytes`, if not the volume's block size")
 	f.BoolVar(&l.options.RandomPassphrase, "random-passphrase", false, "with --format: it cannot be guessed, so skip the slow key derivation")
+	f.BoolVar(&l.options.ResumeRekey, "resume-rekey", false, "carry on an unfinished rekey; no other card may have the volume")
 }
 
 func (l *luksFlags) check(o *attachFlags) error {
@@ -34,6 +35,8 @@ func (l *luksFlags) check(o *attachFlags) error {
 		return usagef("--sector-size and --random-passphrase need --format")
 	case !l.on && (l.passphraseFile != "" || l.options.Format):
 		return usagef("--passphrase-file and --format need --luks2")
+	case !l.on && l.options.ResumeRekey:
+		return usagef("--resume-rekey needs --luks2")
 	case l.on && (o.keyFile != "" || (l.passphraseFile == "") == (o.encryption.KeyRef == "")):
 		return usagef("--luks2 needs one of --passphrase-file and --key-ref, and no --key-file")
 	}
