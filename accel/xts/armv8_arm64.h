@@ -6,6 +6,8 @@
 	MOVD batch_dst(BATCH), DST
 	MOVD batch_size(BATCH), END
 	ADD  SRC, END
+	SUB  $512, END, NEAR
+	PREFETCH(0); PREFETCH(128); PREFETCH(256); PREFETCH(384)
 	MOVD batch_unitBytes(BATCH), LEFT
 	ADD  $batch_seeds, BATCH, SEED
 	ADD  $16, RSP, MASKS
@@ -21,9 +23,14 @@
 	PCALIGN $32
 chunk:
 	SUBS  $128, LEFT
-	BNE   load
+	BNE   prefetch
 	MOVD  batch_unitBytes(BATCH), LEFT
 	LDP.W 16(SEED), (LOW, HIGH)
+
+prefetch:
+	CMP NEAR, SRC
+	BHS load
+	PREFETCH(512)
 
 load:
 	LOAD(0, F0, F1, F8, F9); LOAD(2, F2, F3, F10, F11)

@@ -23,6 +23,7 @@
 #define BEHIND R14 // the chunk being digested
 #define WORD0  R15
 #define WORD1  R16
+#define NEAR   R19 // where nothing is left to prefetch
 
 #define LOAD_KEYS \
 	MOVD   schedule_first(KEYS), SHORT;                     \
@@ -38,6 +39,11 @@
 	AND  HIGH->63, POLY, TEMP;       \
 	EXTR $63, LOW, HIGH, HIGH;       \
 	EOR  LOW<<1, TEMP, LOW
+
+// One side is a host's page, seldom in this core's cache, and too short for the hardware prefetcher to catch up.
+#define PREFETCH(at) \
+	PRFM (at)(SRC), PLDL1KEEP; PRFM (at+64)(SRC), PLDL1KEEP; \
+	PRFM (at)(DST), PSTL1KEEP; PRFM (at+64)(DST), PSTL1KEEP
 
 #define LOAD(i, f0, f1, m0, m1) \
 	FLDPQ (16*i)(SRC), (f0, f1); \
