@@ -11,10 +11,10 @@
 #define NEXT   R10 // the next chunk's
 #define CRC    R11
 #define BEHIND R12 // the chunk being digested
-#define CRC2   R13 // of that chunk's second part, in the VAES kernels
+#define CRC2   R13 // of that chunk's second part, in the 256-bit VAES kernel
 
 // LOAD_BATCH sets the registers above from KEYS and BATCH. The first chunk has nothing
-// behind it, so it digests the key schedules, and DIGESTED discards the result.
+// behind it, so the 128- and 256-bit kernels digest the key schedules, and DIGESTED discards the result.
 #define LOAD_BATCH \
 	MOVQ batch_src(BATCH), SRC;        \
 	MOVQ batch_dst(BATCH), DST;        \
