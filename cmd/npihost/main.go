@@ -51,7 +51,8 @@ func newRootCommand() *cobra.Command {
 	flags.Var(&d.memory, "memory", "DMA memory for vfio-user")
 	flags.DurationVar(&d.options.Timeout, "timeout", time.Minute, "how long the device may stay silent")
 	root.AddCommand(d.identifyCommand(), d.smartCommand(), d.readCommand(), d.writeCommand(),
-		d.verifyCommand(), d.perfCommand(), d.nbdCommand(), d.ublkCommand())
+		d.verifyCommand(), d.perfCommand(), d.nbdCommand(), d.ublkCommand(),
+		d.copyCommand(), d.scrubCommand(), d.sha256Command(), d.crc32cCommand(), d.mapCommand())
 	return root
 }
 

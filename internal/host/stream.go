@@ -1,7 +1,6 @@
 package host
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,12 +11,12 @@ const streamBytes = 1 << 20
 
 // CopyTo writes length bytes from offset to w. Length 0 means all the rest.
 func (d *Disk) CopyTo(ctx context.Context, w io.Writer, offset, length int64) error {
-	length = cmp.Or(length, d.Bytes()-offset)
-	if offset < 0 || length < 0 || length > d.Bytes()-offset {
-		return fmt.Errorf("%d bytes at %d do not lie within the namespace's %d", max(length, 0), offset, d.Bytes())
+	s, err := d.span(Span{offset, length})
+	if err != nil {
+		return err
 	}
 	buffer := make([]byte, streamBytes)
-	for end := offset + length; offset < end; offset += streamBytes {
+	for end := offset + s.Length; offset < end; offset += streamBytes {
 		chunk := buffer[:min(end-offset, streamBytes)]
 		if err := d.ReadAt(ctx, chunk, offset); err != nil {
 			return err

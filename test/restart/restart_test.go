@@ -105,8 +105,8 @@ func startChurn(t *testing.T, path string) (stop func() (visits int)) {
 }
 
 func TestKills(t *testing.T) {
-	s := newSite(t, shortFence, 5)
-	loads := s.startHosts(t)
+	s := newSite(t, shortFence, 7)
+	loads, stopCopier := s.startHosts(t), s.startCopier(t)
 	churns := []func() int{
 		startChurn(t, s.addDrive(t, npidv1.Transport_TRANSPORT_VFIO_USER, 0)),
 		startChurn(t, s.addDrive(t, npidv1.Transport_TRANSPORT_WINDOW, 0)),
@@ -121,6 +121,7 @@ func TestKills(t *testing.T) {
 		time.Sleep(time.Duration(random.Int64N(int64(80 * time.Millisecond))))
 		s.daemon.Kill(t)
 	}
+	t.Logf("a host copied %d times", stopCopier())
 	for _, stop := range churns {
 		t.Logf("a host came and went %d times", stop())
 	}
@@ -131,8 +132,8 @@ func TestKills(t *testing.T) {
 }
 
 func TestRestarts(t *testing.T) {
-	s := newSite(t, "", 3)
-	loads := s.startHosts(t)
+	s := newSite(t, "", 5)
+	loads, stopCopier := s.startHosts(t), s.startCopier(t)
 	restart := func() {
 		s.daemon.Restart(t)
 		for _, load := range loads {
@@ -146,6 +147,7 @@ func TestRestarts(t *testing.T) {
 		restart()
 	}
 	rig.Eventually(t, fmt.Sprint("no more than ", kept, " stored descriptors"), func() bool { return descriptors(t, s.daemon.PID()) <= kept })
+	t.Logf("a host copied %d times", stopCopier())
 	for _, load := range loads {
 		t.Logf("%+v", load.Finish(t))
 	}
