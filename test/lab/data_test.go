@@ -46,13 +46,7 @@ func TestDataPath(t *testing.T) {
 
 	for _, v := range volumes {
 		t.Run(fmt.Sprint("cryptsetup with blocks of ", v.blockBytes), func(t *testing.T) {
-			largeSectors := ""
-			if v.blockBytes > 512 {
-				largeSectors = "--iv-large-sectors"
-			}
-			target.run(t, `echo %s | busybox xxd -r -p >/tmp/key
-				cryptsetup open --type plain --cipher aes-xts-plain64 --key-size 512 --key-file /tmp/key --sector-size %d %s %s plain`,
-				rig.Key+rig.Key2, v.blockBytes, largeSectors, v.disk)
+			target.openPlain(t, v)
 			defer target.run(t, "cryptsetup close plain")
 
 			hostEnd := end{host.guest, host.disk(t, v.id)}
@@ -70,6 +64,18 @@ func TestDataPath(t *testing.T) {
 			}
 		})
 	}
+}
+
+// openPlain has cryptsetup decrypt a volume at the target, as /dev/mapper/plain.
+func (n *nvmet) openPlain(t *testing.T, v *nvmetVolume) {
+	t.Helper()
+	largeSectors := ""
+	if v.blockBytes > 512 {
+		largeSectors = "--iv-large-sectors"
+	}
+	n.run(t, `echo %s | busybox xxd -r -p >/tmp/key
+		cryptsetup open --type plain --cipher aes-xts-plain64 --key-size 512 --key-file /tmp/key --sector-size %d %s %s plain`,
+		rig.Key+rig.Key2, v.blockBytes, largeSectors, v.disk)
 }
 
 // end is one guest's view of a volume. Its methods move 300 blocks, and return their hash.
