@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/npid-project/npid/handover"
+	"github.com/npid-project/npid/internal/commit"
 )
 
 // PinLayout compares the offset and size of each of T's fields with testdata/layout/NAME.VERSION.txt.
@@ -28,7 +29,7 @@ func PinLayout[T any](t *testing.T, name string, version uint32) {
 func describe(kind reflect.Type, offset uintptr, name string) string {
 	line := fmt.Sprintf("%#06x %5d %s\n", offset, kind.Size(), name)
 	switch {
-	case kind.PkgPath() == "sync/atomic":
+	case kind.PkgPath() == "sync/atomic", kind == reflect.TypeFor[commit.Counter]():
 	case kind.Kind() == reflect.Array && kind.Elem().Size() > 1:
 		line += describe(kind.Elem(), offset, name+"[0]")
 	case kind.Kind() == reflect.Struct:
