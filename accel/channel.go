@@ -10,6 +10,7 @@ import (
 type Channel struct {
 	context        Context // nil for the inline driver
 	supports       [OpCRC32C + 1]bool
+	compresses     bool
 	thresholdBytes int
 	pending        int // sequences that the context holds
 
@@ -62,6 +63,8 @@ func (c *Channel) Switch(driver Driver, thresholdBytes int) error {
 	for op := OpCopy; op <= OpCRC32C; op++ {
 		c.supports[op] = !isPartial || partial.Supports(op)
 	}
+	compressing, ok := driver.(CompressingDriver)
+	c.compresses = ok && compressing.Compresses()
 	return nil
 }
 
@@ -80,7 +83,7 @@ func (c *Channel) submit(s *Sequence) {
 		return
 	}
 	var given stages
-	if c.supports[s.moveOp()] {
+	if c.supports[s.moveOp()] && (c.compresses || !s.compresses) {
 		given = moveStage
 	}
 	if c.supports[OpCRC32C] {

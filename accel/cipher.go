@@ -4,6 +4,7 @@ import (
 	"bytes"
 
 	"github.com/npid-project/npid/accel/xts"
+	"github.com/npid-project/npid/internal/compressed"
 )
 
 // MaxBlockBytes is the largest block that a Cipher may have.
@@ -33,26 +34,44 @@ func (c *Cipher) encryptAndDigest(dst, src []byte, offset int, crc uint32) uint3
 	return c.Key.EncryptCRC32C(dst, src, c.UnitBytes, c.tweakAt(offset), c.Step, crc)
 }
 
-// apply runs op over whole blocks that start offset bytes into the step.
-func (c *Cipher) apply(op Op, dst, src []byte, offset int) {
-	if op == OpEncrypt {
+// apply runs the cipher step of s, and any compression beside it, over whole blocks that start offset bytes in.
+func (w *software) apply(s *Sequence, dst, src []byte, offset int) error {
+	switch c := &s.cipher; {
+	case s.cipherOp == OpDecrypt:
+		return w.decrypt(s, dst, src, offset)
+	case s.compresses:
+		return w.compress(c, dst, src, offset)
+	default:
 		c.Key.Encrypt(dst, src, c.UnitBytes, c.tweakAt(offset), c.Step)
-		return
+		return nil
 	}
-	start := 0
+}
+
+// decrypt gives the kernel each run of ordinary blocks at once.
+func (w *software) decrypt(s *Sequence, dst, src []byte, offset int) error {
+	c, start := &s.cipher, 0
 	for at := 0; at < len(src); at += c.BlockBytes {
-		if src[at] != 0 || !bytes.Equal(src[at:at+c.BlockBytes], zeroBlock[:c.BlockBytes]) {
+		switch block := src[at : at+c.BlockBytes]; {
+		case compressed.HasMagic(block):
+			if done, err := w.decompress(s, dst[at:], block, offset+at); err != nil {
+				return err
+			} else if !done {
+				continue
+			}
+		case block[0] == 0 && bytes.Equal(block, zeroBlock[:len(block)]):
+			clear(dst[at : at+len(block)])
+		default:
 			continue
 		}
 		if start < at {
 			c.Key.Decrypt(dst[start:at], src[start:at], c.UnitBytes, c.tweakAt(offset+start), c.Step)
 		}
 		start = at + c.BlockBytes
-		clear(dst[at:start])
 	}
 	if start < len(src) {
 		c.Key.Decrypt(dst[start:], src[start:], c.UnitBytes, c.tweakAt(offset+start), c.Step)
 	}
+	return nil
 }
 
 var zeroBlock [MaxBlockBytes]byte

@@ -40,7 +40,7 @@ type Context interface {
 type stages uint8
 
 const (
-	moveStage   stages = 1 << iota // the copy and the cipher
+	moveStage   stages = 1 << iota // the copy, compression and the cipher
 	digestStage                    // the CRC
 )
 

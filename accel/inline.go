@@ -3,6 +3,7 @@ package accel
 import (
 	"runtime/debug"
 
+	"github.com/npid-project/npid/internal/compressed"
 	"github.com/npid-project/npid/internal/crc32c"
 )
 
@@ -33,6 +34,7 @@ func (c *inlineContext) Submit(s *Sequence) {
 // software runs sequences on the caller's core.
 type software struct {
 	block [MaxBlockBytes]byte // holds the plaintext of a block that the region cuts
+	codec compressed.Codec
 }
 
 // run does some stages of s, and leaves any digest in s.crc.
@@ -74,12 +76,14 @@ func (w *software) toBuffer(s *Sequence, digests bool) error {
 				return err
 			}
 			dst = dst[:len(src)]
-			if digests && s.cipherOp == OpEncrypt {
+			if digests && s.cipherOp == OpEncrypt && !s.compresses {
 				crc = s.cipher.encryptAndDigest(dst, src, offset, crc)
 				offset += len(dst)
 				continue
 			}
-			s.cipher.apply(s.cipherOp, dst, src, offset)
+			if err := w.apply(s, dst, src, offset); err != nil {
+				return err
+			}
 		}
 		if digests {
 			crc = crc32c.Update(crc, dst)
@@ -110,8 +114,7 @@ func (w *software) nextBlocks(s *Sequence, source *cursor, dst []byte) ([]byte, 
 
 func (w *software) fromBuffer(s *Sequence) error {
 	if s.region == nil {
-		s.cipher.apply(s.cipherOp, s.buffer, s.buffer, 0)
-		return nil
+		return w.apply(s, s.buffer, s.buffer, 0)
 	}
 	sink := s.region.seek(s.regionOffset)
 	if s.cipherOp == 0 {
@@ -122,12 +125,16 @@ func (w *software) fromBuffer(s *Sequence) error {
 		src := s.buffer[offset:]
 		dst := sink.peek(len(src), true)
 		if n := len(dst) &^ (blockBytes - 1); n > 0 {
-			s.cipher.apply(s.cipherOp, dst[:n], src[:n], offset)
+			if err := w.apply(s, dst[:n], src[:n], offset); err != nil {
+				return err
+			}
 			sink.skip(n)
 			offset += n
 			continue
 		}
-		s.cipher.apply(s.cipherOp, w.block[:blockBytes], src[:blockBytes], offset)
+		if err := w.apply(s, w.block[:blockBytes], src[:blockBytes], offset); err != nil {
+			return err
+		}
 		if err := sink.write(w.block[:blockBytes]); err != nil {
 			return err
 		}

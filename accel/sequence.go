@@ -16,16 +16,18 @@ var (
 // Op is the operation of one step.
 type Op uint8
 
-// The operations. A sequence has at most one copy, one cipher step and one CRC, appended in that order.
+// The operations. A sequence has at most one copy, one compression step, one cipher step and one CRC, appended in that order.
 const (
 	OpCopy Op = iota + 1
 	OpEncrypt
 	OpDecrypt
 	OpCRC32C
+	OpCompress   // only beside OpEncrypt
+	OpDecompress // only beside OpDecrypt
 )
 
 func (op Op) String() string {
-	return [...]string{"none", "copy", "encrypt", "decrypt", "crc32c"}[op]
+	return [...]string{"none", "copy", "encrypt", "decrypt", "crc32c", "compress", "decompress"}[op]
 }
 
 // Sequence is the chain of steps of one I/O. Embed it and reuse it: nothing here allocates.
@@ -44,15 +46,16 @@ type Sequence struct {
 	crc          uint32
 	wantCRC      uint32
 
-	steps    [3]Op
-	count    uint8
-	cipherOp Op
-	inFlight stages // what the driver has been given, and has not completed
-	after    stages // what software runs once the driver is done
-	digests  bool
-	checks   bool
-	reversed bool
-	aborted  bool
+	steps      [4]Op
+	count      uint8
+	cipherOp   Op
+	inFlight   stages // what the driver has been given, and has not completed
+	after      stages // what software runs once the driver is done
+	compresses bool   // or decompresses
+	digests    bool
+	checks     bool
+	reversed   bool
+	aborted    bool
 }
 
 // Begin empties the sequence, to move size bytes on the given channel.

@@ -4,7 +4,7 @@
 //
 // It reaches the driver through an accel.Channel, so a PartialDriver is tested
 // together with its software fallback. Results are held to golang.org/x/crypto/xts
-// and hash/crc32. All random choices are seeded.
+// and hash/crc32, and compressed blocks to npid's own, byte for byte. All random choices are seeded.
 package acceltest
 
 import (
@@ -28,6 +28,7 @@ func Run(t *testing.T, driver accel.Driver) {
 		{"EveryChainAndCut", testEveryChainAndCut},
 		{"Slices", testSlices},
 		{"BadDigest", testBadDigest},
+		{"UnreadableBlocks", testUnreadableBlocks},
 		{"Unmapped", testUnmapped},
 		{"MemoryFault", testMemoryFault},
 		{"ManyInFlight", testManyInFlight},
@@ -45,6 +46,9 @@ func Run(t *testing.T, driver accel.Driver) {
 var (
 	write = shape{copies: true, cipher: accel.OpEncrypt, digests: true}
 	read  = shape{copies: true, cipher: accel.OpDecrypt, digests: true, reversed: true}
+
+	compressedWrite = shape{copies: true, compresses: true, cipher: accel.OpEncrypt, digests: true}
+	compressedRead  = shape{copies: true, compresses: true, cipher: accel.OpDecrypt, digests: true, reversed: true}
 )
 
 func testEveryChainAndCut(r *rig) {
@@ -58,7 +62,7 @@ func testEveryChainAndCut(r *rig) {
 
 // A device runs a sequence in chunks, and runs a chunk again after a failure.
 func testSlices(r *rig) {
-	for _, s := range []shape{write, read} {
+	for _, s := range []shape{write, read, compressedWrite, compressedRead} {
 		j := r.newJob(s, 8*accel.MaxBlockBytes)
 		var whole accel.Sequence
 		j.appendUpperSteps(&whole, r.channel)
@@ -82,7 +86,7 @@ func testSlices(r *rig) {
 }
 
 func testBadDigest(r *rig) {
-	for _, s := range []shape{write, read, {digests: true}, {copies: true, digests: true, reversed: true}} {
+	for _, s := range []shape{write, read, compressedRead, {digests: true}, {copies: true, digests: true, reversed: true}} {
 		j := r.newJob(s, 16<<10)
 		j.checks, j.wantCRC = true, j.wantCRC^1
 		before := bytes.Clone(j.host.memory)
@@ -129,7 +133,7 @@ func testMemoryFault(r *rig) {
 	page := os.Getpagesize()
 	memory := faulttest.Map(r, 2*page)
 	memory.Truncate(r, page)
-	for _, s := range []shape{write, read, {copies: true}, {copies: true, reversed: true}} {
+	for _, s := range []shape{write, read, compressedWrite, compressedRead, {copies: true}, {copies: true, reversed: true}} {
 		for _, start := range []int{0, page - 100} { // The second cuts a block at the fault.
 			j := r.newJob(s, 2*page)
 			h := &host{memory: memory.Bytes, readable: true, writable: true}
@@ -230,13 +234,13 @@ func testChannelsInParallel(r *rig) {
 }
 
 func testNoAllocation(r *rig) {
-	jobs := []*job{r.newJob(write, 4096), r.newJob(read, 4096)}
+	jobs := []*job{r.newJob(write, 4096), r.newJob(read, 4096), r.newJob(compressedWrite, 32<<10), r.newJob(compressedRead, 32<<10)}
 	allocations := testing.AllocsPerRun(200, func() {
 		r.start(jobs...)
 		r.await(jobs...)
 	})
 	if allocations >= 1 {
-		r.Errorf("a write and a read allocate %v times", allocations)
+		r.Errorf("writes and reads allocate %v times", allocations)
 	}
 	r.verify(jobs...)
 }

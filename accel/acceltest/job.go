@@ -13,16 +13,22 @@ import (
 
 // shape says which steps a sequence has, and which way it runs.
 type shape struct {
-	copies   bool
-	cipher   accel.Op
-	digests  bool
-	reversed bool
+	copies     bool
+	compresses bool // or decompresses
+	cipher     accel.Op
+	digests    bool
+	reversed   bool
 }
 
 func everyShape() (shapes []shape) {
 	for _, cipher := range []accel.Op{0, accel.OpEncrypt, accel.OpDecrypt} {
 		for i := range 8 {
 			shapes = append(shapes, shape{copies: i&1 != 0, cipher: cipher, digests: i&2 != 0, reversed: i&4 != 0})
+		}
+	}
+	for _, s := range shapes {
+		if s.compresses = s.cipher != 0; s.compresses {
+			shapes = append(shapes, s)
 		}
 	}
 	return shapes
@@ -81,13 +87,18 @@ func (r *rig) randomSize(s shape) int {
 	if s.cipher == 0 {
 		return r.random.IntN(40 << 10)
 	}
+	if s.compresses {
+		return r.random.IntN(7) * accel.CompressedBlockBytes
+	}
 	return r.random.IntN(11) * (512 << r.random.IntN(4))
 }
 
 func (r *rig) newJobs(count, size int) []*job {
 	shapes, jobs := everyShape(), make([]*job, count)
 	for i := range jobs {
-		jobs[i] = r.newJob(shapes[r.random.IntN(len(shapes))], size)
+		s := shapes[r.random.IntN(len(shapes))]
+		s.compresses = s.compresses && size%accel.CompressedBlockBytes == 0
+		jobs[i] = r.newJob(s, size)
 	}
 	return jobs
 }
@@ -95,7 +106,9 @@ func (r *rig) newJobs(count, size int) []*job {
 func (r *rig) newJob(s shape, size int) *job {
 	j := &job{shape: s, checks: s.digests && r.random.IntN(2) == 0, input: r.randomBytes(size)}
 	output := j.input
-	if s.cipher != 0 {
+	if s.compresses {
+		output = r.chooseCompression(j)
+	} else if s.cipher != 0 {
 		output = r.chooseCipher(j)
 	}
 	r.scatter(j)
@@ -177,10 +190,14 @@ func (j *job) appendUpperSteps(s *accel.Sequence, channel *accel.Channel) {
 	if j.copies {
 		s.AppendCopy(&j.region)
 	}
-	switch j.cipher {
-	case accel.OpEncrypt:
+	switch {
+	case j.compresses && j.cipher == accel.OpEncrypt:
+		s.AppendCompressAndEncrypt(&j.parameters)
+	case j.compresses:
+		s.AppendDecompressAndDecrypt(&j.parameters)
+	case j.cipher == accel.OpEncrypt:
 		s.AppendEncrypt(&j.parameters)
-	case accel.OpDecrypt:
+	case j.cipher == accel.OpDecrypt:
 		s.AppendDecrypt(&j.parameters)
 	}
 }

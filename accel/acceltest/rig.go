@@ -10,6 +10,7 @@ import (
 
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/accel/xts"
+	"github.com/npid-project/npid/internal/compressed"
 )
 
 // rig plays a poller that sleeps whenever it can, so a driver that forgets to wake it fails.
@@ -22,6 +23,7 @@ type rig struct {
 	woken     chan struct{}
 	patience  *time.Timer
 	keys      []key
+	codec     compressed.Codec
 	callbacks int
 }
 

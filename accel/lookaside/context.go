@@ -7,6 +7,7 @@ import (
 
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/accel/lookaside/internal/engine"
+	"github.com/npid-project/npid/internal/compressed"
 )
 
 // slots is how many sequences a ring holds: each takes two keys, and at most two descriptors.
@@ -17,6 +18,9 @@ var errorOf = [...]error{
 	engine.Denied:        accel.ErrUnmapped,
 	engine.Fault:         accel.ErrFault,
 	engine.Mismatch:      accel.ErrDigest,
+	engine.Compressed:    accel.ErrCompressed,
+	engine.Damaged:       accel.ErrDamaged,
+	engine.TooDeep:       compressed.ErrTooDeep,
 }
 
 // context turns one channel's sequences into chains. They complete in the order in which they came.
@@ -62,10 +66,14 @@ func (c *context) describe(chain []engine.Descriptor, s *accel.Sequence, slot ui
 		}
 	}
 	ciphers := slices.Contains(steps, accel.OpEncrypt) || slices.Contains(steps, accel.OpDecrypt)
+	if slices.Contains(steps, accel.OpCompress) || slices.Contains(steps, accel.OpDecompress) {
+		move.Flags = engine.FlagCompress
+	}
 	for _, op := range steps {
 		switch {
 		case op == accel.OpCRC32C:
 			chain = append(chain, describeDigest(s, bufferKey))
+		case op == accel.OpCompress || op == accel.OpDecompress: // part of the cipher's descriptor
 		case op != accel.OpCopy:
 			c.ring.CipherKeys[slot] = s.Cipher().Key
 			chain = append(chain, describeCipher(move, op, s.Cipher(), slot))

@@ -50,6 +50,9 @@ func Unthreaded() *Engine {
 // Name implements accel.Driver.
 func (*Engine) Name() string { return "lookaside" }
 
+// Compresses implements accel.CompressingDriver.
+func (*Engine) Compresses() bool { return true }
+
 // Open implements accel.Driver.
 func (e *Engine) Open(wake func()) (accel.Context, error) {
 	return &context{ring: e.engine.NewRing(wake)}, nil

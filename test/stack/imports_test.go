@@ -19,7 +19,7 @@ var ranks = strings.Fields(`
 	internal/invariants internal/list internal/commit internal/crc32c internal/ffdhe internal/dirlock internal/acl internal/logqueue internal/version internal/keytext
 	proto/sma/nvme proto/sma/nvmf proto/sma/nvmf_tcp proto/sma/virtio_blk proto/sma proto/npid/v1
 	nvme nvme/auth internal/reservation internal/windowfile
-	accel/xts accel accel/lookaside/internal/engine accel/lookaside
+	accel/xts internal/compressed accel accel/lookaside/internal/engine accel/lookaside
 	poller
 	handover internal/portfilter
 	hostmem

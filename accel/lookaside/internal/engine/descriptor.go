@@ -32,11 +32,12 @@ type Flags uint8
 
 // The flags.
 const (
-	FlagMore  Flags = 1 << iota // the chain goes on in the next descriptor
-	FlagFence                   // on a chain's first descriptor: start only when all earlier chains are done
-	FlagCheck                   // on OpCRC32C: fail unless the digest equals Operand
+	FlagMore     Flags = 1 << iota // the chain goes on in the next descriptor
+	FlagFence                      // on a chain's first descriptor: start only when all earlier chains are done
+	FlagCheck                      // on OpCRC32C: fail unless the digest equals Operand
+	FlagCompress                   // on OpEncrypt: compress first; on OpDecrypt: decompress afterwards
 
-	knownFlags = FlagMore | FlagFence | FlagCheck
+	knownFlags = FlagMore | FlagFence | FlagCheck | FlagCompress
 )
 
 // MaxChain is the most descriptors in one chain.
@@ -77,10 +78,16 @@ const (
 	Denied // the access lies outside the address space, or its key does not allow it
 	Fault
 	Mismatch
+	Compressed // a block is, and the descriptor lacks FlagCompress
+	Damaged    // a compressed block is
+	TooDeep    // a block cannot be escaped
 )
 
 func (c Code) String() string {
-	return [...]string{"pending", "done", "bad descriptor", "access denied", "memory fault", "CRC-32C mismatch"}[c]
+	return [...]string{
+		"pending", "done", "bad descriptor", "access denied", "memory fault", "CRC-32C mismatch",
+		"compressed block", "damaged block", "block escaped too often",
+	}[c]
 }
 
 // statusBlock reports a chain. Storing code publishes crc.

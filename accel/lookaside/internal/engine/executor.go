@@ -6,6 +6,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/npid-project/npid/accel"
+	"github.com/npid-project/npid/internal/compressed"
 )
 
 const (
@@ -65,7 +66,10 @@ func (d *Descriptor) valid(r *Ring) bool {
 		return false
 	}
 	if d.Op != OpEncrypt && d.Op != OpDecrypt {
-		return true
+		return d.Flags&FlagCompress == 0
+	}
+	if d.Flags&FlagCompress != 0 && 1<<d.BlockShift != accel.CompressedBlockBytes {
+		return false
 	}
 	return d.Operand < RingSize && r.CipherKeys[d.Operand] != nil &&
 		minUnitShift <= d.UnitShift && d.UnitShift <= d.BlockShift && d.BlockShift <= maxBlockShift &&
@@ -146,9 +150,14 @@ func (x *executor) appendCipher(r *Ring, d *Descriptor) {
 		Key: r.CipherKeys[d.Operand], BlockBytes: 1 << d.BlockShift, UnitBytes: 1 << d.UnitShift,
 		First: d.Tweak, Step: d.TweakStep,
 	}
-	if d.Op == OpEncrypt {
+	switch compresses := d.Flags&FlagCompress != 0; {
+	case compresses && d.Op == OpEncrypt:
+		x.sequence.AppendCompressAndEncrypt(&cipher)
+	case compresses:
+		x.sequence.AppendDecompressAndDecrypt(&cipher)
+	case d.Op == OpEncrypt:
 		x.sequence.AppendEncrypt(&cipher)
-	} else {
+	default:
 		x.sequence.AppendDecrypt(&cipher)
 	}
 }
@@ -205,6 +214,12 @@ func codeOf(err error) Code {
 		return Mismatch
 	case errors.Is(err, accel.ErrFault):
 		return Fault
+	case errors.Is(err, accel.ErrCompressed):
+		return Compressed
+	case errors.Is(err, accel.ErrDamaged):
+		return Damaged
+	case errors.Is(err, compressed.ErrTooDeep):
+		return TooDeep
 	default:
 		return Denied
 	}
