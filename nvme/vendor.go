@@ -9,7 +9,7 @@ const (
 	OpBlockMap   uint8 = 0x86
 )
 
-// SHA256More, in CDW15 of OpSHA256, asks for the hash's state in place of its digest.
+// SHA256More is the bit in CDW15 of OpSHA256 that asks for the hash's state in place of its digest.
 const SHA256More uint32 = 1 << 0
 
 // SHA256StateBytes is the size of that state, which OpLoadSHA256 takes back.
