@@ -14,23 +14,33 @@ func (h *Header) MaxHotBytes() uint64 {
 	return a.Size / uint64(hashes[a.Hash]().Size()) * uint64(a.SectorBytes) &^ (alignment - 1)
 }
 
-// Protect makes the next bytes the hot zone, which may then be overwritten. old is what they hold now.
-func (h *Header) Protect(ctx context.Context, old []byte) error {
+// Checksummer returns what gives Protect the checksums of a zone, or of its parts in turn. Any goroutine may call that.
+func (h *Header) Checksummer() func(old []byte) []byte {
 	a := h.checksumArea()
-	hash := hashes[a.Hash]()
-	var sums []byte
-	for sector := range slices.Chunk(old, a.SectorBytes) {
-		hash.Reset()
-		hash.Write(sector)
-		sums = hash.Sum(sums)
+	return func(old []byte) []byte {
+		hash := hashes[a.Hash]()
+		sums := make([]byte, 0, len(old)/a.SectorBytes*hash.Size())
+		for sector := range slices.Chunk(old, a.SectorBytes) {
+			hash.Reset()
+			hash.Write(sector)
+			sums = hash.Sum(sums)
+		}
+		return sums
 	}
-	if h.rekey.Hot > 0 || uint64(len(old)) > h.MaxHotBytes() {
-		return unsupported("a zone is hot already, or this one is too large")
+}
+
+// Protect makes a zone hot, so that it may be overwritten. sums are of what it holds now.
+//
+// All before it must be durably under the new key. If some of that is still hot, it needs its checksums no more,
+// since a sector that matches none counts as new.
+func (h *Header) Protect(ctx context.Context, next Progress, sums []byte) error {
+	if next.Done < h.rekey.Done+h.rekey.Hot || next.Hot > h.MaxHotBytes() {
+		return unsupported("the zone is converted already, or is too large")
 	}
-	if err := h.storage.Write(ctx, a.Offset, append(sums, make([]byte, -len(sums)&(alignment-1))...)); err != nil {
+	if err := h.storage.Write(ctx, h.checksumArea().Offset, append(sums, make([]byte, -len(sums)&(alignment-1))...)); err != nil {
 		return err
 	}
-	h.setSegments(h.rekey.oldDigest, h.rekey.newDigest, Progress{h.rekey.Done, uint64(len(old))})
+	h.setSegments(h.rekey.oldDigest, h.rekey.newDigest, next)
 	return h.commit(ctx)
 }
 

@@ -64,7 +64,8 @@ func rekeying(t testing.TB) (*memory, *Header, Keys) {
 	keys.Next = NewKey()
 	begin, err := h.PrepareRekey(t.Context(), keys, [][]byte{first}, false, 512)
 	must(t, err)
-	must(t, errors.Join(begin(t.Context()), h.Advance(t.Context(), 8192), h.Protect(t.Context(), make([]byte, 4096))))
+	must(t, errors.Join(begin(t.Context()), h.Advance(t.Context(), 8192),
+		h.Protect(t.Context(), Progress{8192, 4096}, h.Checksummer()(make([]byte, 4096)))))
 	return m, h, keys
 }
 

@@ -158,6 +158,42 @@ func TestCryptsetupFinishesOurRekey(t *testing.T) {
 	})
 }
 
+func TestAWrittenZoneCanDoWithoutItsChecksums(t *testing.T) {
+	for name, finish := range map[string]func(*image){
+		"npid":       func(i *image) { must(i.t, i.rekey()) },
+		"cryptsetup": func(i *image) { i.cryptsetup("repair"); i.cryptsetup(reencrypt + quickKDF) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			i, ctx := newImage(t), t.Context()
+			_, _, err := luks.Format(ctx, i.storage(), passphrase, 512, luks.Random)
+			must(t, err)
+			i.open()
+			must(t, i.data().Write(ctx, 0, i.plain))
+			i.keys.Next = luks.NewKey()
+			i.beginRekey()
+			device := i.device(i.keys.Key)
+			disk := bdev.NewDisk(device, bdev.DiskOptions{})
+			defer disk.Close()
+			r, err := NewRekey(ctx, disk, device, i.storage(), i.keys, false)
+			must(t, err)
+			_, err = r.recover(ctx, minZoneBytes)
+			first, firstErr := r.readZone(ctx, 0, minZoneBytes, new([]byte), r.header.Checksummer())
+			second, secondErr := r.readZone(ctx, minZoneBytes, minZoneBytes, new([]byte), r.header.Checksummer())
+			must(t, errors.Join(err, firstErr, secondErr, r.writeZone(ctx, first)))
+			i.poller.Call(func() { i.faults.untilKill = 2 }) // after the second zone's checksums
+			if err := r.writeZone(ctx, second); err == nil {
+				t.Fatal("there was no kill")
+			}
+			i.poller.Call(func() { *i.faults = faults{random: i.faults.random} })
+			if p := i.progress(); p != (luks.Progress{Hot: minZoneBytes}) {
+				t.Fatalf("killed at %+v", p)
+			}
+			finish(i)
+			i.checkData()
+		})
+	}
+}
+
 func TestFinishesCryptsetupsRekey(t *testing.T) {
 	bothSectorSizes(t, func(i *image, sectorBytes int) {
 		t := i.t

@@ -15,6 +15,8 @@ const (
 	minZoneBytes   = 64 << 10
 	stepsPerSecond = 8 // under a rate limit, so that no step holds the host up for long
 	retryDelay     = time.Second
+	// streamTime is how long a step with no rate limit takes on further zones. A pause or a stop waits for that.
+	streamTime = 250 * time.Millisecond
 	// stopGrace lets a step end by itself. One that is cut short leaves writes in doubt, which the host must wait out.
 	stopGrace = 3 * time.Second
 )
@@ -27,6 +29,12 @@ type Task interface {
 	Holding() bool
 	// Progress is in bytes. Any goroutine may call it.
 	Progress() (done, total uint64)
+}
+
+// streamer is a task that is faster if it can work on the next zone before one is finished.
+type streamer interface {
+	// stream is Step that goes on to further zones while more, which any goroutine may call, says so.
+	stream(ctx context.Context, zoneBytes int, more func() bool) (bytes int, complete bool, err error)
 }
 
 // Settings say how fast a job goes.
@@ -82,14 +90,10 @@ func (j *Job) Run(ctx context.Context, finish func(context.Context) (ended bool,
 		if !ok {
 			return
 		}
-		zoneBytes := uint64(maxZoneBytes)
-		if rate := settings.BytesPerSecond; rate > 0 {
-			zoneBytes = min(max(rate/stepsPerSecond, minZoneBytes), maxZoneBytes) &^ (minZoneBytes - 1)
-		}
 		var complete, ended bool
 		var err error
 		began = time.Now()
-		if bytes, complete, err = j.Step(steps, int(zoneBytes)); complete && err == nil {
+		if bytes, complete, err = j.step(steps, settings.BytesPerSecond); complete && err == nil {
 			ended, err = finish(ctx)
 		}
 		if ended || ctx.Err() != nil {
@@ -102,6 +106,17 @@ func (j *Job) Run(ctx context.Context, finish func(context.Context) (ended bool,
 		j.err = err
 		j.mu.Unlock()
 	}
+}
+
+func (j *Job) step(ctx context.Context, rate uint64) (bytes int, complete bool, err error) {
+	if rate > 0 {
+		return j.Step(ctx, int(min(max(rate/stepsPerSecond, minZoneBytes), maxZoneBytes)&^(minZoneBytes-1)))
+	}
+	if task, ok := j.Task.(streamer); ok {
+		began := time.Now()
+		return task.stream(ctx, maxZoneBytes, func() bool { return time.Since(began) < streamTime })
+	}
+	return j.Step(ctx, maxZoneBytes)
 }
 
 // awaitTurn waits out a pause, and the time that the last step's bytes cost. It returns false if ctx ends.

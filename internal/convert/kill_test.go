@@ -35,6 +35,7 @@ type world struct {
 	keys     luks.Keys
 	copied   uint64
 	switched bool
+	streams  bool // a step of a rekey goes on to the end
 }
 
 func (w *world) storage() Storage { return Storage{Device: w.volume, Poller: w.poller} }
@@ -105,6 +106,13 @@ func (w *world) start() (disk *bdev.Disk, task Task, finish func(context.Context
 	}
 }
 
+func (w *world) step(ctx context.Context, task Task) (bytes int, complete bool, err error) {
+	if rekey, ok := task.(streamer); ok && w.streams {
+		return rekey.stream(ctx, minZoneBytes, func() bool { return true })
+	}
+	return task.Step(ctx, minZoneBytes)
+}
+
 // live runs one process until it is killed or the job ends. With busy, the host works during the steps too.
 func (w *world) live(untilKill, cutOneIn int, busy bool) (killed bool) {
 	disk, task, finish := w.start()
@@ -131,7 +139,7 @@ func (w *world) live(untilKill, cutOneIn int, busy bool) (killed bool) {
 				working.Wait()
 			}
 		}
-		_, complete, err := task.Step(ctx, minZoneBytes)
+		_, complete, err := w.step(ctx, task)
 		if complete {
 			ended, err = finish(ctx)
 			w.switched = ended && w.source != nil
@@ -173,17 +181,24 @@ func (w *world) verify() {
 	}
 }
 
-func bothJobs(t *testing.T, test func(t *testing.T, p *poller.Poller, move bool)) {
-	for name, move := range map[string]bool{"rekey": false, "move": true} {
-		t.Run(name, func(t *testing.T) { test(t, pollertest.Start(t, 1)[0], move) })
+func everyJob(t *testing.T, test func(t *testing.T, newWorld func(t *testing.T, seed uint64) *world)) {
+	for _, name := range []string{"rekey", "unlimited rekey", "move"} {
+		t.Run(name, func(t *testing.T) {
+			p := pollertest.Start(t, 1)[0]
+			test(t, func(t *testing.T, seed uint64) *world {
+				w := newWorld(t, p, name == "move", seed)
+				w.streams = name == "unlimited rekey"
+				return w
+			})
+		})
 	}
 }
 
 // TestKillAtEveryStep kills the process at its first request to a target, then at its second, and so on to the end.
 func TestKillAtEveryStep(t *testing.T) {
-	bothJobs(t, func(t *testing.T, p *poller.Poller, move bool) {
+	everyJob(t, func(t *testing.T, newWorld func(*testing.T, uint64) *world) {
 		for step, killed := 1, true; killed; step++ {
-			w := newWorld(t, p, move, 1) // Sectors of 4096 bytes can tear on its blocks of 512.
+			w := newWorld(t, 1) // Sectors of 4096 bytes can tear on its blocks of 512.
 			if killed = w.live(step, 0, false); killed && !w.switched {
 				w.live(0, 0, false)
 			}
@@ -199,10 +214,10 @@ func TestKillAtEveryStep(t *testing.T) {
 
 // TestKillsAtRandom also kills recoveries, and gives requests up as when all paths are cut.
 func TestKillsAtRandom(t *testing.T) {
-	bothJobs(t, func(t *testing.T, p *poller.Poller, move bool) {
+	everyJob(t, func(t *testing.T, newWorld func(*testing.T, uint64) *world) {
 		for seed, count := uint64(0), 0; count < *kills && !t.Failed(); seed++ {
 			t.Run(fmt.Sprint(seed), func(t *testing.T) {
-				w, random := newWorld(t, p, move, seed), rand.New(rand.NewPCG(seed, 2))
+				w, random := newWorld(t, seed), rand.New(rand.NewPCG(seed, 2))
 				for w.live(1+random.IntN(50), 40, true) && !w.switched {
 					count++
 				}

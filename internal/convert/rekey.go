@@ -22,10 +22,10 @@ type Rekey struct {
 	keys      luks.Keys
 	old, next *xts.Key
 
-	header *luks.Header // nil if it must be read: at first, and after an error
-	resume func()       // set while the host must keep off blocks whose key is in doubt
-	done   atomic.Uint64
-	buffer []byte
+	header  *luks.Header // nil if it must be read: at first, and after an error
+	resume  func()       // set while the host must keep off blocks whose key is in doubt
+	done    atomic.Uint64
+	buffers [2][]byte
 }
 
 // NewRekey prepares a rekey of disk, whose stack is device, over storage. With resumed, which says that
@@ -57,13 +57,18 @@ func (r *Rekey) size() uint64 { return r.device.Info().Blocks * uint64(r.device.
 
 // Step implements Task.
 func (r *Rekey) Step(ctx context.Context, zoneBytes int) (bytes int, complete bool, err error) {
+	return r.stream(ctx, zoneBytes, func() bool { return false })
+}
+
+// stream implements streamer.
+func (r *Rekey) stream(ctx context.Context, zoneBytes int, more func() bool) (bytes int, complete bool, err error) {
 	switch {
 	case r.header == nil:
 		complete, err = r.recover(ctx, zoneBytes)
 	case r.Changed():
 		complete, err = true, r.header.FinishRekey(ctx)
 	default:
-		bytes, err = r.convertZone(ctx, zoneBytes)
+		bytes, err = r.convertZones(ctx, zoneBytes, more)
 	}
 	if err != nil || complete {
 		r.header = nil
@@ -81,40 +86,6 @@ func (r *Rekey) release(done uint64) {
 	}
 }
 
-func (r *Rekey) convertZone(ctx context.Context, zoneBytes int) (int, error) {
-	start, blockBytes := r.done.Load(), uint64(r.device.blockBytes)
-	size, blocks := min(uint64(zoneBytes), r.header.MaxHotBytes()), uint64(math.MaxUint64)
-	if size < r.size()-start { // The last zone also holds whatever the volume gains meanwhile.
-		blocks = size / blockBytes
-	}
-	resume, err := r.disk.Quiesce(ctx, start/blockBytes, blocks)
-	if err != nil {
-		return 0, err
-	}
-	end := start + size
-	if left := r.size() - start; left <= size {
-		size, end = left, luks.All
-	}
-	zone := sized(&r.buffer, int(size))
-	if err = r.storage.Flush(ctx); err == nil {
-		err = r.storage.Read(ctx, r.device.layout.DataOffset+start, zone)
-	}
-	if err != nil {
-		resume()
-		return 0, err
-	}
-	r.resume = resume
-	if !isZero(zone) {
-		if err := r.header.Protect(ctx, zone); err != nil {
-			return 0, err
-		}
-		if err := r.rewrite(ctx, start, zone); err != nil {
-			return 0, err
-		}
-	}
-	return len(zone), r.advance(ctx, end)
-}
-
 func (r *Rekey) advance(ctx context.Context, done uint64) error {
 	err := r.header.Advance(ctx, done)
 	if err == nil {
@@ -123,9 +94,8 @@ func (r *Rekey) advance(ctx context.Context, done uint64) error {
 	return err
 }
 
-// rewrite stores old ciphertext under the new key. Unwritten blocks stay so.
-func (r *Rekey) rewrite(ctx context.Context, start uint64, zone []byte) error {
-	written := r.recipher(zone, start, r.old, r.next)
+// write leaves unwritten blocks so.
+func (r *Rekey) write(ctx context.Context, start uint64, zone []byte, written []bool) error {
 	return r.storage.transfer(ctx, bdev.OpWrite, r.device.layout.DataOffset+start, zone, func(at int) bool { return written[at/r.device.blockBytes] })
 }
 
@@ -169,7 +139,7 @@ func (r *Rekey) recover(ctx context.Context, zoneBytes int) (complete bool, err 
 		return !rekeying, nil
 	}
 	for at := uint64(0); at < progress.Hot; at += uint64(zoneBytes) {
-		start, zone := progress.Done+at, sized(&r.buffer, int(min(uint64(zoneBytes), progress.Hot-at)))
+		start, zone := progress.Done+at, sized(&r.buffers[0], int(min(uint64(zoneBytes), progress.Hot-at)))
 		if err := r.storage.Read(ctx, r.device.layout.DataOffset+start, zone); err != nil {
 			return false, err
 		}
@@ -178,7 +148,7 @@ func (r *Rekey) recover(ctx context.Context, zoneBytes int) (complete bool, err 
 		if err := r.header.Restore(ctx, at, zone, reverted); err != nil {
 			return false, err
 		}
-		if err := r.rewrite(ctx, start, zone); err != nil {
+		if err := r.write(ctx, start, zone, r.recipher(zone, start, r.old, r.next)); err != nil {
 			return false, err
 		}
 	}
