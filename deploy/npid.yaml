@@ -35,6 +35,7 @@
 #  cpus: 2
 #  spin: 100us
 #  pool_size: 32MiB
+#  balance: true
 
 # Where data is copied, encrypted and checksummed: on the pollers (inline), or
 # on worker threads (lookaside). cpus is an example.

@@ -164,6 +164,7 @@ func (f *Function) createSQ(r *request) nvme.Status {
 	f.recordSQ(id, q, cqID)
 	sq := f.addSQ(id)
 	f.onQueue(sq.cq, func(cq *completionQueue, done func()) {
+		sq.queue.MoveTo(cq.poller) // Its completion queue may have moved meanwhile.
 		cq.sqs = append(cq.sqs, sq)
 		cq.task.Activate()
 		done()

@@ -15,6 +15,7 @@ import (
 	"github.com/npid-project/npid/hostmem"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/poller"
+	"github.com/npid-project/npid/poller/balance"
 )
 
 // Sizes and limits of a function.
@@ -45,6 +46,8 @@ type Config struct {
 	Store     handover.Store   // default: handover.None
 	Log       *zap.Logger      // default: none
 
+	// Balancer, if set, places I/O queues by load, and moves them. It must have all of Pollers.
+	Balancer *balance.Balancer
 	// Budget, if set, bounds the commands that this function and others fetch at once.
 	Budget *Budget
 	// NoShadowDoorbells withholds Doorbell Buffer Config from the host.
@@ -240,7 +243,7 @@ type queueStep func(cq *completionQueue, done func())
 
 func (f *Function) onQueue(cq *completionQueue, step queueStep, then func()) {
 	done := f.begin(then)
-	cq.poller.Post(func() { step(cq, done) })
+	cq.placement.Post(func() { step(cq, done) })
 }
 
 func (f *Function) onEveryQueue(step queueStep, then func()) {

@@ -30,6 +30,7 @@ func (cq *completionQueue) flush() {
 		cq.task.Activate()
 		cq.unpark()
 		if posted := cq.postDone(); posted > 0 {
+			cq.countWork(cq.done[:posted])
 			cq.done = append(cq.done[:0], cq.done[posted:]...)
 			cq.interrupt()
 		}

@@ -9,6 +9,7 @@ import (
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/poller"
+	"github.com/npid-project/npid/poller/balance"
 )
 
 // mode is what a completion queue may do. It only moves forwards.
@@ -59,18 +60,19 @@ type submissionQueue struct {
 type completionQueue struct {
 	// These never change, and any goroutine may use them.
 	ring
-	function *Function
-	poller   *poller.Poller
-	memory   *hostmem.Space
-	record   *cqRecord
-	slots    []slot
-	task     *poller.Task
-	raise    func(*poller.Poller, int)
-	parked   atomic.Bool
-	_        [64]byte
+	function  *Function
+	placement *balance.Placement
+	memory    *hostmem.Space
+	record    *cqRecord
+	slots     []slot
+	raise     func(*poller.Poller, int)
+	parked    atomic.Bool
+	task      movableTask
+	_         [64]byte
 
+	poller     *poller.Poller
 	mode       mode
-	adminBusy  bool // an admin command is changing the queues, and the next must wait
+	adminBusy  bool // nothing is fetched, while an admin command changes the queues or this one changes pollers
 	bells      doorbells
 	sqs        []*submissionQueue
 	nextSQ     int
@@ -101,7 +103,7 @@ func (f *Function) addCQ(id uint16) *completionQueue {
 	record := &f.block.cqs[id]
 	cq := &completionQueue{
 		ring:     ring{id: id, size: record.size, address: record.address},
-		function: f, poller: f.pollerOf(id), memory: f.memory, record: record, slots: f.block.slots[id],
+		function: f, memory: f.memory, record: record, slots: f.block.slots[id],
 		bells: f.doorbells(),
 	}
 	cq.bells.shadow = record.shadow
@@ -109,22 +111,12 @@ func (f *Function) addCQ(id uint16) *completionQueue {
 		cq.raise = f.host.Interrupt
 	}
 	cq.seekTail()
-	cq.task = cq.poller.NewTask(cq.pollAwake, cq.park)
-	cq.timer = cq.poller.NewTimer(cq.pollAsleep)
+	f.place(cq)
 	cq.flushJob.Run = cq.flush
 	cq.charge(1, 0)
 	f.cqs[id] = cq
 	f.bellOwners[cqDoorbell(id)].Store(cq)
 	return cq
-}
-
-// pollerOf deals I/O queues out from the home poller on, so that a host with few needs no other.
-func (f *Function) pollerOf(id uint16) *poller.Poller {
-	if id == 0 {
-		return f.config.Home
-	}
-	pollers := f.config.Pollers
-	return pollers[(max(slices.Index(pollers, f.config.Home), 0)+int(id)-1)%len(pollers)]
 }
 
 // addSQ makes the queue that the block describes. Its completion queue does not know of it yet.
@@ -140,7 +132,7 @@ func (f *Function) addSQ(id uint16) *submissionQueue {
 		sq.formerShadow = f.block.registers.formerShadow.of(id)
 	}
 	if id != 0 {
-		sq.queue = f.controller.NewQueue(sq.cq.poller, id)
+		sq.queue = f.controller.NewQueue(sq.cq.placement.Poller(), id)
 	}
 	f.sqs[id] = sq
 	f.bellOwners[sqDoorbell(id)].Store(sq.cq)
@@ -199,6 +191,7 @@ func (cq *completionQueue) runWaiters() {
 
 func (cq *completionQueue) stop(done func()) {
 	cq.mode, cq.done = modeStopped, nil
+	cq.placement.Close()
 	cq.task.Remove()
 	cq.timer.Stop()
 	cq.revoke(nvme.Success, everyRequest)

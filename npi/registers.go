@@ -103,7 +103,7 @@ func (f *Function) writeDoorbell(index int, value uint32) {
 	defer f.memory.Contain(hostmem.PanicOnFault())
 	bells := f.doorbells()
 	bells.register(index).Store(value)
-	if cq.poller == f.config.Home {
+	if cq.placement.Poller() == f.config.Home {
 		cq.task.Activate()
 	} else {
 		cq.wake()

@@ -18,6 +18,7 @@ import (
 	"github.com/npid-project/npid/npi/internal/npitest"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
+	"github.com/npid-project/npid/poller/balance"
 )
 
 const (
@@ -38,7 +39,8 @@ type rig struct {
 	log    *zap.Logger
 	now    time.Duration
 
-	storeLimit int // if not zero
+	storeLimit int           // if not zero
+	shuffle    time.Duration // if not zero, how often queues move
 
 	// These are replaced when the daemon restarts.
 	store   *handover.Memory
@@ -139,8 +141,12 @@ func (r *rig) open() {
 	subsystem, err := r.device.Subsystem()
 	check(r, err)
 	store := fullStore{r.store, cmp.Or(r.storeLimit, math.MaxInt)}
+	var balancer *balance.Balancer
+	if r.shuffle != 0 {
+		balancer = balance.New(balance.Config{Pollers: r.pollers, Shuffle: r.shuffle})
+	}
 	r.await(func() {
-		r.f, err = NewFunction(Config{Name: "f", Subsystem: subsystem, Pollers: r.pollers, Store: store, Log: r.log})
+		r.f, err = NewFunction(Config{Name: "f", Subsystem: subsystem, Pollers: r.pollers, Balancer: balancer, Store: store, Log: r.log})
 	})
 	check(r, err)
 }

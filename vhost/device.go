@@ -16,6 +16,7 @@ import (
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/poller"
+	"github.com/npid-project/npid/poller/balance"
 )
 
 // MaxQueues is the most request queues that a device may offer.
@@ -26,7 +27,9 @@ type Config struct {
 	// Name starts the names of the device's stored descriptors. It has no dot.
 	Name string
 	// Pollers take the queues in turn, from the first.
-	Pollers   []*poller.Poller
+	Pollers []*poller.Poller
+	// Balancer, if set, places the queues by load instead, and moves them. It must have all of Pollers.
+	Balancer  *balance.Balancer
 	MaxQueues int            // default 1
 	Store     handover.Store // default: none
 	Log       *zap.Logger    // default: none

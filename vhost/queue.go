@@ -11,6 +11,7 @@ import (
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/hostmem"
 	"github.com/npid-project/npid/poller"
+	"github.com/npid-project/npid/poller/balance"
 )
 
 // fetchBudget bounds a queue's share of a turn.
@@ -32,10 +33,11 @@ type settings struct {
 
 // queue is a started ring, on one poller.
 type queue struct {
-	device *Device
-	poller *poller.Poller
-	memory *hostmem.Space
-	index  int
+	device    *Device
+	placement *balance.Placement
+	poller    *poller.Poller
+	memory    *hostmem.Space
+	index     int
 
 	settings
 	channel    *bdev.DiskChannel // nil while there is no disk
@@ -46,6 +48,7 @@ type queue struct {
 	usedFlags                uint16
 	parked                   bool
 	draining, failed, closed bool
+	held, arriving           bool // in a move between pollers
 
 	requests []*request // by head; a queue pays only for those that its guest uses
 	batch    []*request // fetched, and about to run
@@ -69,10 +72,11 @@ type waiter struct {
 	done  chan struct{}
 }
 
-func newQueue(d *Device, p *poller.Poller, memory *hostmem.Space, index int, size uint32, f inflight) *queue {
-	q := &queue{device: d, poller: p, memory: memory, index: index, inflight: f, requests: make([]*request, size), parked: true}
+func newQueue(s *session, index int, size uint32, f inflight) *queue {
+	q := &queue{device: s.device, memory: s.memory, index: index, inflight: f, requests: make([]*request, size), parked: true}
 	q.kick, q.call = -1, -1
-	q.task, q.retry, q.flushJob.Run = p.NewTask(q.poll, q.park), p.NewTimer(q.retryWaiting), q.flush
+	q.flushJob.Run = q.flush
+	s.place(q)
 	return q
 }
 
@@ -115,14 +119,10 @@ func (q *queue) apply(s settings) (err error) {
 	old := q.settings
 	q.settings = s
 	if s.disk != old.disk {
-		if q.channel = nil; s.disk != nil {
-			q.channel, q.blockShift = s.disk.Channel(q.poller), bits.TrailingZeros(uint(s.disk.Info().BlockBytes))
-		}
+		q.openChannel()
 	}
 	if s.kick != old.kick {
-		q.stopWatching()
-		// Edge-triggered, so the counter is never read. The front end could make a read block.
-		q.watch, err = q.poller.Watch(s.kick, poller.Readable|unix.EPOLLET, func(poller.Ready) { q.task.Activate() })
+		err = q.watchKicks()
 	}
 	t := q.memory.Table()
 	q.revoke(func(r *request) bool { return !t.Reaches(r.region.Extents, r.toGuest) })
@@ -146,9 +146,23 @@ func (q *queue) logUsedRing() {
 	}
 }
 
+func (q *queue) openChannel() {
+	if q.channel = nil; q.disk != nil {
+		q.channel, q.blockShift = q.disk.Channel(q.poller), bits.TrailingZeros(uint(q.disk.Info().BlockBytes))
+	}
+}
+
+// watchKicks is edge-triggered, so the counter is never read. The front end could make a read block.
+func (q *queue) watchKicks() (err error) {
+	q.stopWatching()
+	q.watch, err = q.poller.Watch(q.kick, poller.Readable|unix.EPOLLET, func(poller.Ready) { q.task.Activate() })
+	return err
+}
+
 func (q *queue) stopWatching() {
 	if q.watch != nil {
 		q.watch.Stop()
+		q.watch = nil
 	}
 }
 
@@ -161,7 +175,7 @@ func (q *queue) fail(err error) {
 }
 
 func (q *queue) mayFetch() bool {
-	return q.fetches && !q.draining && !q.failed && q.ring.mapped() && !q.awaitsLog()
+	return q.fetches && !q.held && !q.draining && !q.failed && q.ring.mapped() && !q.awaitsLog()
 }
 
 func (q *queue) poll() int {
@@ -257,6 +271,7 @@ func (q *queue) submitBatch() int {
 	q.batch = batch[:0]
 	q.shownInFlight.Add(int32(len(batch)))
 	for _, r := range batch {
+		q.placement.Count(r.dataBytes)
 		r.submit()
 	}
 	return len(batch)
@@ -340,7 +355,7 @@ func (q *queue) revoke(chosen func(*request) bool) {
 // when runs first on the poller. Its channel is closed at the end of the first turn in which ready holds.
 func (q *queue) when(first func(), ready func() bool) <-chan struct{} {
 	done := make(chan struct{})
-	q.poller.Post(func() {
+	q.placement.Post(func() {
 		first()
 		q.waiters = append(q.waiters, waiter{ready, done})
 		q.poller.Defer(&q.flushJob)
@@ -366,6 +381,7 @@ func (q *queue) retire() {
 func (q *queue) close() {
 	<-q.when(func() {
 		q.closed = true
+		q.placement.Close()
 		q.task.Remove()
 		q.retry.Stop()
 		q.stopWatching()

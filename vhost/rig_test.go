@@ -14,6 +14,7 @@ import (
 	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
+	"github.com/npid-project/npid/poller/balance"
 )
 
 const (
@@ -147,11 +148,20 @@ const testSerial = "0123456789abcdefghijklmn"
 
 func newDevice(t testing.TB, blockBytes int, config Config) *rig {
 	t.Helper()
+	return newShuffledDevice(t, blockBytes, config, 0)
+}
+
+// newShuffledDevice moves its queues each period, unless that is zero.
+func newShuffledDevice(t testing.TB, blockBytes int, config Config, period time.Duration) *rig {
+	t.Helper()
 	memory, err := bdev.NewMemory(blockBytes, uint64(2*diskBytes/blockBytes))
 	must(t, err)
 	folder, err := os.MkdirTemp("", "vhost") // The test's own may be too long for a socket.
 	must(t, err)
 	config.Name, config.Pollers, config.MaxQueues = "virtio0", pollertest.Start(t, 2), 2
+	if period != 0 {
+		config.Balancer = balance.New(balance.Config{Pollers: config.Pollers, Shuffle: period})
+	}
 	r := &rig{
 		t: t, config: config, store: handover.NewMemory(), path: filepath.Join(folder, "vhost"),
 		storage: &storage{Memory: memory, blocks: uint64(diskBytes / blockBytes), held: map[*bdev.Request]*storageChannel{}},

@@ -145,12 +145,8 @@ func (s *session) startQueue(index int) error {
 	if !settings.ring.mapped() {
 		return fmt.Errorf("queue %d has no size, is not aligned, or is not in shared memory", index)
 	}
-	p := d.config.Pollers[index%len(d.config.Pollers)]
-	var q *queue
-	p.Call(func() {
-		q = newQueue(d, p, s.memory, index, ring.size, inflight)
-		err = q.start(settings, uint16(ring.base))
-	})
+	q := newQueue(s, index, ring.size, inflight)
+	q.placement.Call(func() { err = q.start(settings, uint16(ring.base)) })
 	if err != nil {
 		q.close()
 		return fmt.Errorf("queue %d: %w", index, err)
@@ -184,7 +180,7 @@ func (s *session) settings(index int) settings {
 func (s *session) updateQueue(index int) {
 	if q := s.device.queues[index].Load(); q != nil {
 		settings := s.settings(index)
-		q.poller.Call(func() { q.update(settings) })
+		q.placement.Call(func() { q.update(settings) })
 	}
 }
 
@@ -261,7 +257,7 @@ func (s *session) stopRing(m *message) (*reply, error) {
 		return nil, err
 	}
 	if q := s.device.queues[index].Load(); q != nil {
-		q.poller.Call(q.retire)
+		q.placement.Call(q.retire)
 		s.closeQueue(q)
 		ring.base, ring.state = uint32(q.nextAvailable), ringStopped
 		s.keep(nameKick(int(index)), -1, func() {})

@@ -175,6 +175,7 @@ func (m *command) execute() {
 	case m.Command.Opcode == nvme.OpFabrics:
 		m.finish(c.fabrics(m))
 	case c.queue != nil:
+		c.placement.Count(0) // It never moves, so all that matters is that its poller samples its load.
 		c.queue.Execute(&m.Request)
 	case a != nil && a.configuration&nvme.CCEnable != 0:
 		a.controller.Admin(&m.Request)

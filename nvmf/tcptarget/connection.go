@@ -11,6 +11,7 @@ import (
 
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/poller"
+	"github.com/npid-project/npid/poller/balance"
 	"github.com/npid-project/npid/tcp/pdu"
 )
 
@@ -36,12 +37,13 @@ const (
 
 // connection is one queue pair (NVMe/TCP 1.0, 3.2). It belongs to its poller.
 type connection struct {
-	server *Server
-	port   *Port
-	poller *poller.Poller
-	local  netip.Addr
-	peer   string
-	done   chan struct{} // closed when the socket is, and no command is left
+	server    *Server
+	port      *Port
+	placement *balance.Placement
+	poller    *poller.Poller
+	local     netip.Addr
+	peer      string
+	done      chan struct{} // closed when the socket is, and no command is left
 
 	fd       int
 	phase    phase
@@ -65,9 +67,10 @@ type connection struct {
 	executing int
 }
 
-func newConnection(port *Port, p *poller.Poller, fd int, local netip.Addr, peer string) *connection {
+func newConnection(port *Port, placement *balance.Placement, fd int, local netip.Addr, peer string) *connection {
+	p := placement.Poller()
 	c := &connection{
-		server: port.server, port: port, poller: p, local: local, peer: peer, done: make(chan struct{}),
+		server: port.server, port: port, placement: placement, poller: p, local: local, peer: peer, done: make(chan struct{}),
 		fd: fd, entries: 2, flowControl: true,
 	}
 	c.receiver = receiver{framing: pdu.Framing{FromHost: true}, window: adminWindowBytes}

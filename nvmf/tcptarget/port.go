@@ -118,7 +118,7 @@ func (s *Server) admit(port *Port, fd int, local netip.Addr, peer string) {
 		}
 		return
 	}
-	c := newConnection(port, s.config.Pollers[s.accepted%len(s.config.Pollers)], fd, local, peer)
+	c := newConnection(port, s.place(peer), fd, local, peer)
 	s.accepted++
 	s.connections[c] = struct{}{}
 	s.mu.Unlock()

@@ -22,6 +22,7 @@ import (
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/poller"
+	"github.com/npid-project/npid/poller/balance"
 )
 
 const (
@@ -40,7 +41,9 @@ var (
 // Config sets up a server. Only Pollers is required.
 type Config struct {
 	Pollers []*poller.Poller // take new connections in turn
-	Log     *zap.Logger
+	// Balancer, if set, places connections by load instead. They never move. It must have all of Pollers.
+	Balancer *balance.Balancer
+	Log      *zap.Logger
 	// InCapsuleBytes is the most data in an I/O command's capsule: a multiple
 	// of 16, up to 64 KiB. Default: 8 KiB. A negative value allows none.
 	InCapsuleBytes int

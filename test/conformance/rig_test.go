@@ -14,6 +14,7 @@ import (
 	"github.com/npid-project/npid/internal/host/workload"
 	"github.com/npid-project/npid/internal/pollertest"
 	"github.com/npid-project/npid/nvme"
+	"github.com/npid-project/npid/poller/balance"
 )
 
 const (
@@ -43,7 +44,8 @@ func over(t *testing.T, ways []hosttest.Way, test func(*rig)) {
 				continue
 			}
 			t.Run(fmt.Sprintf("%s/%d", way.Name, pollers), func(t *testing.T) {
-				test(newRig(t, hosttest.Config{Way: way, Pollers: pollertest.Start(t, pollers)}))
+				all := pollertest.Start(t, pollers) // If there are two, queues keep moving between them.
+				test(newRig(t, hosttest.Config{Way: way, Pollers: all, Balancer: balance.New(balance.Config{Pollers: all, Shuffle: time.Millisecond})}))
 			})
 		}
 	}

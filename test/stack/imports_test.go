@@ -20,7 +20,7 @@ var ranks = strings.Fields(`
 	proto/sma/nvme proto/sma/nvmf proto/sma/nvmf_tcp proto/sma/virtio_blk proto/sma proto/npid/v1
 	nvme nvme/auth internal/reservation internal/windowfile
 	accel/xts internal/compressed accel accel/lookaside/internal/engine accel/lookaside
-	poller
+	poller poller/balance
 	handover internal/portfilter
 	hostmem
 	tcp/pdu tcp/internal/psktls tcp

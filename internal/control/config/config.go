@@ -86,6 +86,8 @@ type Pollers struct {
 	CPUs     CPUList       `yaml:"cpus"`
 	Spin     time.Duration `yaml:"spin"`
 	PoolSize Size          `yaml:"pool_size"`
+	// Balance places queues by load, and moves them off a saturated poller.
+	Balance bool `yaml:"balance"`
 }
 
 // Number is how many pollers run.
@@ -187,7 +189,7 @@ func Default() *Config {
 		RunDir:       defaultRunDir(),
 		Log:          Log{Level: zapcore.InfoLevel, Format: "text"},
 		Metrics:      Metrics{Listen: "127.0.0.1:9464"},
-		Pollers:      Pollers{PoolSize: 32 << 20},
+		Pollers:      Pollers{PoolSize: 32 << 20, Balance: true},
 		Accel:        Accel{Driver: DriverInline, Threshold: 32 << 10, Workers: 1},
 		Keys:         Keys{Storage: StorageWrapped, MasterKeyFile: defaultMasterKeyFile()},
 		Devices:      Devices{Max: 256, Transport: TransportVFIOUser, MaxQueues: 16, Doorbells: "auto"},

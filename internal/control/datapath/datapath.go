@@ -6,8 +6,10 @@ package datapath
 import (
 	"errors"
 	"fmt"
+	"os"
 	"runtime"
 	"sync"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -16,6 +18,7 @@ import (
 	"github.com/npid-project/npid/internal/control/config"
 	"github.com/npid-project/npid/npi"
 	"github.com/npid-project/npid/poller"
+	"github.com/npid-project/npid/poller/balance"
 )
 
 // ErrUnknownDriver means that no accel driver has the name.
@@ -27,6 +30,8 @@ const spareProcs = 2
 // DataPath is the running pollers.
 type DataPath struct {
 	Pollers []*poller.Poller
+	// Balancer is nil if queues are placed in rotation.
+	Balancer *balance.Balancer
 	// Commands bounds what all devices fetch at once. It is nil if the process has no memory limit.
 	Commands *npi.Budget
 
@@ -54,6 +59,10 @@ func Start(pollers config.Pollers, accelConfig config.Accel, log *zap.Logger) (*
 			return nil, fmt.Errorf("start poller %d: %w", i, err)
 		}
 		d.Pollers = append(d.Pollers, p)
+	}
+	if pollers.Balance {
+		shuffle, _ := time.ParseDuration(os.Getenv("NPID_TEST_SHUFFLE")) // Only tests set it.
+		d.Balancer = balance.New(balance.Config{Pollers: d.Pollers, Shuffle: shuffle})
 	}
 	if err := d.SetAccel(&accelConfig.Driver, new(int(accelConfig.Threshold))); err != nil {
 		d.Stop()
@@ -134,13 +143,16 @@ type PollerStats struct {
 	poller.Stats
 	Pool    accel.PoolStats
 	Drivers []accel.DriverStats
+	Moves   balance.Stats
 }
 
 // Stats reads every poller's counters, in order. It returns only when each has turned.
 func (d *DataPath) Stats() []PollerStats {
 	all := make([]PollerStats, len(d.Pollers))
 	for i, p := range d.Pollers {
-		p.Call(func() { all[i] = PollerStats{p.Stats(), p.Accel().Pool().Stats(), p.Accel().Stats()} })
+		p.Call(func() {
+			all[i] = PollerStats{p.Stats(), p.Accel().Pool().Stats(), p.Accel().Stats(), d.Balancer.Stats(p)}
+		})
 	}
 	return all
 }

@@ -54,7 +54,7 @@ func (f *pcieFrontEnd) start(spec *npidv1.DeviceSpec) (started, error) {
 	pollers := parts.DataPath.Pollers
 	function, err := npi.NewFunction(npi.Config{
 		Name: f.name, Subsystem: f.subsystem, MaxQueues: int(f.spec.MaxQueues),
-		Pollers: pollers, Home: pollers[int(f.spec.PhysicalId+f.spec.VirtualId)%len(pollers)],
+		Pollers: pollers, Balancer: parts.DataPath.Balancer, Home: pollers[int(f.spec.PhysicalId+f.spec.VirtualId)%len(pollers)],
 		Store: parts.Descriptors, Log: parts.Log, MSI: usesMSI(f.spec), Budget: parts.DataPath.Commands,
 		NoShadowDoorbells: f.spec.NoShadowDoorbells, BootVolumeReady: f.bootVolumeReady,
 		RetryTime: retryTime(f.spec, f.model.config.Volumes.IOTimeout),

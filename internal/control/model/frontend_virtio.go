@@ -41,7 +41,7 @@ func newVirtioFrontEnd(m *Model, record store.Device) (_ frontEnd, err error) {
 	home := int(f.spec.GetPhysicalId()) % len(pollers)
 	f.device, err = vhost.NewDevice(vhost.Config{
 		Name: f.name, Pollers: slices.Concat(pollers[home:], pollers[:home]), MaxQueues: int(f.spec.GetMaxQueues()),
-		Store: m.parts.Descriptors, Log: m.log, Stopped: f.stopped,
+		Balancer: m.parts.DataPath.Balancer, Store: m.parts.Descriptors, Log: m.log, Stopped: f.stopped,
 	})
 	return f, err
 }

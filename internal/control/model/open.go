@@ -59,7 +59,7 @@ func newModel(parts Parts, hostID uuid.UUID) (*Model, error) {
 	if err != nil {
 		return nil, err
 	}
-	server, err := tcptarget.NewServer(tcptarget.Config{Pollers: parts.DataPath.Pollers, Log: parts.Log})
+	server, err := tcptarget.NewServer(tcptarget.Config{Pollers: parts.DataPath.Pollers, Balancer: parts.DataPath.Balancer, Log: parts.Log})
 	if err != nil {
 		return nil, err
 	}

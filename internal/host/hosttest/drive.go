@@ -23,6 +23,7 @@ import (
 	"github.com/npid-project/npid/npi/window"
 	"github.com/npid-project/npid/nvmf"
 	"github.com/npid-project/npid/poller"
+	"github.com/npid-project/npid/poller/balance"
 )
 
 // Patience bounds every wait. It is long, for the machine may be overloaded.
@@ -52,6 +53,7 @@ type Config struct {
 	Way        Way
 	Name       string // decides the NQN, the UUIDs and the key
 	Pollers    []*poller.Poller
+	Balancer   *balance.Balancer
 	BlockBytes int
 	Bytes      int
 	Log        *zap.Logger
@@ -151,7 +153,7 @@ func (d *Drive) serve() {
 	d.Subsystem, err = nvmf.NewSubsystem(nvmf.SubsystemConfig{NQN: "nqn.2026-01.org.example:" + d.Name})
 	Must(d.t, err)
 	Must(d.t, d.Subsystem.AddNamespace(1, d.UUID, d.device))
-	function, err := npi.NewFunction(npi.Config{Name: d.Name, Subsystem: d.Subsystem, Pollers: d.Pollers, Store: d.Store, Log: d.Log})
+	function, err := npi.NewFunction(npi.Config{Name: d.Name, Subsystem: d.Subsystem, Pollers: d.Pollers, Balancer: d.Balancer, Store: d.Store, Log: d.Log})
 	Must(d.t, err)
 	var s server
 	if d.Way.Window {
