@@ -39,6 +39,9 @@ type Config struct {
 	//
 	// It is not called when a front end disconnects or is adopted. A successor repeats a call that was interrupted.
 	Stopped func(context.Context) error
+	// Unwritten, if set, reports that neither this process nor a predecessor has written to the disk. A stop then
+	// sends no flush.
+	Unwritten func() bool
 }
 
 // Status describes a device.
@@ -75,7 +78,7 @@ type Device struct {
 	session  *session
 
 	unflushed   atomic.Bool // a write may have completed since the device last stopped
-	flushFailed atomic.Bool // the guest has yet to hear that a flush of ours failed
+	failedFlush atomic.Pointer[failedFlush]
 
 	hasDisk, knowsDisk                    atomic.Bool
 	attached, replays, logsAll            atomic.Bool
@@ -107,6 +110,7 @@ func (d *Device) Serve(path string) (err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.unflushed.Store(true)
+	d.inheritFailedFlush()
 	s, err := d.adopt(ctx)
 	if err != nil {
 		d.config.Log.Warn("cannot adopt the front end, which must reconnect", zap.Error(err))
@@ -245,6 +249,7 @@ func (d *Device) Status() Status {
 func (d *Device) Close() error {
 	d.end((*session).close)
 	d.store.remove(nameListener)
+	d.store.remove(nameFailedFlush)
 	if d.path == "" {
 		return nil
 	}

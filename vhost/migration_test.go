@@ -123,9 +123,13 @@ func TestTheGuestHearsOfAFlushThatFailedInAStop(t *testing.T) {
 		t.Fatal("the stop succeeded")
 	}
 	r.storage.with(func() { r.storage.failWith = nvme.Success })
+	r.replace()
+	r.replace()
 	if r.attach(usualFeatures).start(0).do(typeFlush, 0) != statusIOError {
 		t.Error("the guest's flush succeeded")
 	}
+	r.succeed(typeFlush, 0)
+	r.replace()
 	r.succeed(typeFlush, 0)
 }
 

@@ -218,7 +218,7 @@ func (r *request) diskDone(status nvme.Status) {
 	switch {
 	case q.closed: // To the next back end it is still in flight.
 		q.poller.Defer(&q.flushJob)
-	case status == nvme.Success && r.kind == typeFlush && q.device.flushFailed.Swap(false):
+	case status == nvme.Success && r.kind == typeFlush && q.device.takeFailedFlush():
 		r.finish(statusIOError, 0)
 	case status == nvme.Success && r.toGuest:
 		r.finish(statusOK, r.dataBytes)

@@ -229,7 +229,8 @@ func (d *Device) settle(ctx context.Context) error {
 	d.mu.Lock()
 	disk := d.disk
 	d.mu.Unlock()
-	for disk != nil && d.unflushed.Load() {
+	unwritten := d.config.Unwritten != nil && d.config.Unwritten()
+	for disk != nil && !unwritten && d.unflushed.Load() {
 		err := disk.Flush(ctx, d.config.Pollers[0])
 		if status, answered := errors.AsType[nvme.StatusError](err); answered && isOutage(status.Status) {
 			err = sleep(ctx, retryDelay)
@@ -237,7 +238,7 @@ func (d *Device) settle(ctx context.Context) error {
 			d.unflushed.Store(false)
 			break
 		} else if answered {
-			d.flushFailed.Store(true)
+			d.noteFailedFlush()
 		}
 		if err != nil {
 			return err

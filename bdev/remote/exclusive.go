@@ -23,6 +23,7 @@ type Exclusive struct {
 	// TakeOver makes Attach preempt the holder.
 	TakeOver bool
 	// Incoming makes Attach leave the holder alone. The volume can be read, and its first other request takes over.
+	// With TakeOver too, Attach still preempts a holder that forbids reads.
 	Incoming bool
 }
 
@@ -106,6 +107,27 @@ func (k *keeper) awaitClaim(ctx context.Context) error {
 		}
 		if err := k.volume.fabric.await(ctx, &k.volume.updated); err != nil {
 			return fmt.Errorf("%w: the reservation was not settled in time: %w", ErrUnreachable, errors.Join(k.shown.problem, err))
+		}
+	}
+	return nil
+}
+
+// Incoming reports whether the volume has yet to begin its takeover, and so has taken no write.
+func (v *Volume) Incoming() bool { return v.keeper != nil && v.keeper.incoming.Load() }
+
+// TakeOver preempts the holder of a volume that was attached as incoming. If it fails, close the volume.
+func (v *Volume) TakeOver(ctx context.Context) error {
+	k := v.keeper
+	k.arrived.Store(true)
+	k.work.raise()
+	v.fabric.mu.Lock()
+	defer v.fabric.mu.Unlock()
+	for v.identity.Claim.Incoming {
+		if k.shown.problem != nil {
+			return k.shown.problem
+		}
+		if err := v.fabric.await(ctx, &v.updated); err != nil {
+			return fmt.Errorf("%w: the reservation was not settled in time: %w", ErrUnreachable, err)
 		}
 	}
 	return nil

@@ -87,7 +87,8 @@ func TestATakeoverPreemptsAHostThatIsNotNpid(t *testing.T) {
 			Type: reservation.ExclusiveAccess, Registrants: []nvme.Registrant{{Key: 7}, {Key: 0xabc, Holds: 1, HostID: [16]byte{0x12}}},
 		}
 		wantRefusal(t, a.tryAttach(), ErrReserved, "12000000-0000-0000-0000-000000000000 and key 0xabc")
-		a.with(takeOver).attach().atOnce(write(0, 1, 'a'))
+		a.with(takeOverLater).attach().atOnce(read(0, 1)) // It cannot be later, since the holder forbids reads.
+		a.atOnce(write(0, 1, 'a'))
 		if registrants := w.disk.reservations.Registrants; len(registrants) != 1 {
 			t.Errorf("the target has %+v", registrants)
 		}
@@ -193,6 +194,33 @@ func TestAnIncomingVolumeTakesOverAtItsFirstWrite(t *testing.T) {
 		}
 	})
 }
+
+func TestAnIncomingVolumeTakesOverWhenTold(t *testing.T) {
+	withHolder(t, func(t *testing.T, w *world, a *simCard, ports []*simPort) {
+		b := w.newCard("b", ports...).with(takeOverLater).attach()
+		a.atOnce(write(0, 1, 'a'))
+		var err error
+		if w.call(func() { err = b.TakeOver(t.Context()) }); err != nil || b.Incoming() {
+			t.Fatalf("the takeover gave %v", err)
+		}
+		a.awaitState(Lost, reportInterval+promptly)
+		b.atOnce(write(0, 1, 'b'))
+	})
+}
+
+func TestATakeoverThatWasNotStoredIsFoundAtTheTarget(t *testing.T) {
+	withHolder(t, func(t *testing.T, w *world, _ *simCard, ports []*simPort) {
+		b := w.newCard("b", ports...).with(func(e *Exclusive) { e.Incoming = true }).attach()
+		stored := b.Identity()
+		b.atOnce(write(0, 1, 'b'))
+		b.restore(stored)
+		if w.run(promptly); b.Incoming() || b.Identity().Claim.Incoming {
+			t.Error("a volume that has been written is incoming")
+		}
+	})
+}
+
+func takeOverLater(e *Exclusive) { e.TakeOver, e.Incoming = true, true }
 
 func TestAnExclusiveVolumeKeepsItsReservationThroughAnUpdate(t *testing.T) {
 	withHolder(t, func(t *testing.T, w *world, a *simCard, _ []*simPort) {

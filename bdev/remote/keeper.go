@@ -43,6 +43,7 @@ type keeper struct {
 	standing
 	claim     Claim
 	held      bool
+	hasty     bool // an incoming volume takes over at once if it cannot read
 	members   []*member
 	failures  int  // in a row
 	displaced bool // a claim has preempted a holder that was not this card's own earlier process
@@ -83,6 +84,7 @@ func (v *Volume) startKeeper() {
 	case claim.Incoming || wanted.Incoming || wanted.TakeOver:
 		k.kind, k.claim.Incoming = takingOver, claim.Incoming || wanted.Incoming
 	}
+	k.hasty = wanted.TakeOver
 	k.incoming.Store(k.claim.Incoming)
 	if claim.Lost != "" {
 		k.final, k.problem = true, errors.New(claim.Lost)
@@ -157,6 +159,10 @@ func (k *keeper) step(ctx context.Context) (wait time.Duration, err error) {
 	if k.epoch == 0 {
 		k.epoch = nextEpoch(state)
 	}
+	if k.incoming.Load() && k.cannotWait(via, state) {
+		k.arrived.Store(true)
+		return 0, nil
+	}
 	if k.incoming.Load() {
 		k.claim.Epoch, k.serving = k.epoch, true
 		k.open(routes...)
@@ -177,6 +183,13 @@ func (k *keeper) step(ctx context.Context) (wait time.Duration, err error) {
 		k.log.Warn("the target no longer has the volume's reservation")
 	}
 	return k.pursue(ctx, via, state)
+}
+
+// cannotWait reports whether an incoming volume must take over before any write: if its attach cannot read otherwise,
+// or if an earlier process began to, and ended before that was stored.
+func (k *keeper) cannotWait(via *route, state reservation.State) bool {
+	return k.hasty && !state.Allows(via.session.hostID, true) ||
+		slices.ContainsFunc(state.Registrants, func(r nvme.Registrant) bool { return k.current.has(r) && epochOf(r) == k.epoch })
 }
 
 func (k *keeper) liveRoutes() []*route {

@@ -41,7 +41,7 @@ func newVirtioFrontEnd(m *Model, record store.Device) (_ frontEnd, err error) {
 	home := int(f.spec.GetPhysicalId()) % len(pollers)
 	f.device, err = vhost.NewDevice(vhost.Config{
 		Name: f.name, Pollers: slices.Concat(pollers[home:], pollers[:home]), MaxQueues: int(f.spec.GetMaxQueues()),
-		Balancer: m.parts.DataPath.Balancer, Store: m.parts.Descriptors, Log: m.log, Stopped: f.stopped,
+		Balancer: m.parts.DataPath.Balancer, Store: m.parts.Descriptors, Log: m.log, Stopped: f.stopped, Unwritten: f.isIncoming,
 	})
 	return f, err
 }
@@ -78,6 +78,14 @@ func (f *virtioFrontEnd) stopped(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// isIncoming keeps a stop from flushing, which would take the volume from the card that the VM may be going back to.
+func (f *virtioFrontEnd) isIncoming() (incoming bool) {
+	for _, v := range f.volumes() {
+		f.model.read(func() { incoming = v.stack != nil && v.stack.remote.Incoming() })
+	}
+	return incoming
 }
 
 func (m *Model) mayStillWrite(v *volume) bool {
