@@ -22,6 +22,15 @@ const maxBlocks = 1 << 61
 
 // NewDevice returns a device that stores its blocks encrypted on below. Closing it closes below.
 func NewDevice(below bdev.Device, key *Key, layout Layout) (bdev.Device, error) {
+	return newDevice(below, key, layout, false)
+}
+
+// NewCompressingDevice is NewDevice for a device that compresses each block first. It also reads what that one wrote.
+func NewCompressingDevice(below bdev.Device, key *Key, layout Layout) (bdev.Device, error) {
+	return newDevice(below, key, layout, true)
+}
+
+func newDevice(below bdev.Device, key *Key, layout Layout, compresses bool) (bdev.Device, error) {
 	blockBytes := below.Info().BlockBytes
 	switch {
 	case key == nil:
@@ -30,14 +39,17 @@ func NewDevice(below bdev.Device, key *Key, layout Layout) (bdev.Device, error) 
 		return nil, fmt.Errorf("unknown tweak layout %d", uint8(layout))
 	case blockBytes < sectorBytes || blockBytes > accel.MaxBlockBytes || blockBytes&(blockBytes-1) != 0:
 		return nil, fmt.Errorf("cannot encrypt blocks of %d bytes", blockBytes)
+	case compresses && blockBytes != accel.CompressedBlockBytes:
+		return nil, fmt.Errorf("cannot compress blocks of %d bytes", blockBytes)
 	}
-	return &device{below: below, key: key.expanded, layout: layout, blockBytes: blockBytes}, nil
+	return &device{below: below, key: key.expanded, layout: layout, blockBytes: blockBytes, compresses: compresses}, nil
 }
 
 type device struct {
 	below      bdev.Device
 	key        *xts.Key
 	layout     Layout
+	compresses bool
 	blockBytes int
 }
 
@@ -64,10 +76,18 @@ func (c *channel) Submit(r *bdev.Request) {
 	switch r.Op {
 	case bdev.OpRead:
 		cipher := c.device.cipherAt(r.LBA)
-		r.Data.AppendDecrypt(&cipher)
+		if c.device.compresses {
+			r.Data.AppendDecompressAndDecrypt(&cipher)
+		} else {
+			r.Data.AppendDecrypt(&cipher)
+		}
 	case bdev.OpWrite:
 		cipher := c.device.cipherAt(r.LBA)
-		r.Data.AppendEncrypt(&cipher)
+		if c.device.compresses {
+			r.Data.AppendCompressAndEncrypt(&cipher)
+		} else {
+			r.Data.AppendEncrypt(&cipher)
+		}
 	case bdev.OpWriteZeroes:
 		r.Done(nvme.InvalidOpcode)
 		return

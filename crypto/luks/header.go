@@ -80,6 +80,8 @@ type Layout struct {
 	SectorBytes int    `json:"sector_bytes"`
 	// FirstTweak is that of the first sector. Tweaks count 512 bytes, whatever the sector's size.
 	FirstTweak uint64 `json:"first_tweak,omitempty"`
+	// Compressed says that the header has the requirement for npid's compressed blocks.
+	Compressed bool `json:"compressed,omitempty"`
 }
 
 // Layout does not change in a re-encryption.

@@ -14,6 +14,9 @@ const (
 	tweakBytes       = 512
 	maxObjects       = 32 // of each kind
 	maxKeyslotsBytes = 128 << 20
+
+	// compressRequirement is unknown to cryptsetup, which therefore refuses to open or re-encrypt the data.
+	compressRequirement = "npid-compress-v1"
 )
 
 // metadata is the JSON of a header. Objects are named by small numbers.
@@ -85,7 +88,8 @@ func checkNames[T any](kind string, objects map[string]T) error {
 func (h *Header) check() error {
 	m := &h.meta
 	first := m.Segments["0"]
-	h.layout, h.rekey = Layout{first.Offset, first.SectorBytes, first.Tweak}, nil
+	compressed := slices.Equal(m.Config.Requirements.Mandatory, []string{compressRequirement})
+	h.layout, h.rekey = Layout{first.Offset, first.SectorBytes, first.Tweak, compressed}, nil
 	switch {
 	case m.Config.JSONBytes != h.binary.CopyBytes-alignment || m.Config.KeyslotsBytes > maxKeyslotsBytes || m.Tokens == nil:
 		return unsupported("its sizes are wrong, or a part is missing")
@@ -105,7 +109,7 @@ func (h *Header) check() error {
 	switch required := m.Config.Requirements.Mandatory; {
 	case slices.Equal(required, []string{rekeyRequirement}):
 		return h.checkRekey()
-	case len(required) > 0:
+	case len(required) > 0 && !compressed:
 		return unsupported("it requires %.60q", required[len(required)-1])
 	case len(m.Segments) != 1 || !first.equal(h.layout.segmentAt(0, dynamicSize)) || len(h.digestsOf("0")) != 1 || len(h.rekeySlots()) > 0:
 		return unsupported("the data is not one segment of dynamic size with one key")

@@ -25,6 +25,15 @@ func NewKey() []byte { return randomBytes(keyBytes) }
 
 // Format writes a header with a random key. It refuses a volume that has any trace of one.
 func Format(ctx context.Context, storage Storage, passphrase []byte, sectorBytes int, cost Cost) (*Header, Keys, error) {
+	return format(ctx, storage, passphrase, sectorBytes, cost, nil)
+}
+
+// FormatCompressed is Format for a volume whose blocks are to be compressed.
+func FormatCompressed(ctx context.Context, storage Storage, passphrase []byte, sectorBytes int, cost Cost) (*Header, Keys, error) {
+	return format(ctx, storage, passphrase, sectorBytes, cost, []string{compressRequirement})
+}
+
+func format(ctx context.Context, storage Storage, passphrase []byte, sectorBytes int, cost Cost, required []string) (*Header, Keys, error) {
 	marked, err := eachCopy(ctx, storage, func(*headerCopy) {})
 	switch {
 	case err != nil:
@@ -50,6 +59,7 @@ func Format(ctx context.Context, storage Storage, passphrase []byte, sectorBytes
 		Segments: map[string]segment{"0": Layout{DataOffset: dataOffset, SectorBytes: sectorBytes}.segmentAt(0, dynamicSize)},
 		Config:   config{JSONBytes: minCopyBytes - alignment, KeyslotsBytes: dataOffset - 2*minCopyBytes},
 	}
+	h.meta.Config.Requirements.Mandatory = required
 	if err := h.addSlot(ctx, "0", key, passphrase, cost.kdf()); err != nil {
 		return nil, Keys{}, err
 	}

@@ -170,6 +170,9 @@ func (h *Header) PrepareRekey(ctx context.Context, keys Keys, passphrases [][]by
 	if h.rekey != nil {
 		return nil, errRekeying
 	}
+	if h.layout.Compressed {
+		return nil, fmt.Errorf("%w: a compressed volume cannot be rekeyed in place; move it to a newly formatted one", ErrRefused)
+	}
 	m, oldDigest, newName := &h.meta, h.keyDigest(), freeName(h.meta.Digests)
 	if m.Digests[newName], err = newDigest(ctx, keys.Next); err != nil {
 		return nil, err

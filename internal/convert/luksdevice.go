@@ -2,6 +2,7 @@ package convert
 
 import (
 	"context"
+	"fmt"
 	"sync/atomic"
 
 	"github.com/npid-project/npid/accel"
@@ -39,6 +40,9 @@ func NewLUKSDevice(below bdev.Device, layout luks.Layout, key []byte) (*LUKSDevi
 		return nil, err
 	}
 	lower := below.Info().BlockBytes
+	if layout.Compressed && lower != accel.CompressedBlockBytes {
+		return nil, fmt.Errorf("cannot compress blocks of %d bytes", lower)
+	}
 	d := &LUKSDevice{below: below, layout: layout, blockBytes: max(lower, layout.SectorBytes), firstLBA: layout.DataOffset / uint64(lower)}
 	d.scale = uint32(d.blockBytes / lower)
 	d.keys.Store(&keyMap{key: expanded})
@@ -105,10 +109,14 @@ func (c *luksChannel) sendPart(t *relay) {
 	child, cipher := t.prepare(c.below, blocks, d.blockBytes), d.cipherAt(key, lba*uint64(d.blockBytes))
 	child.LBA, child.Blocks = d.firstLBA+lba*uint64(d.scale), blocks*d.scale
 	child.Unbounded = r.Unbounded || r.Replayed && r.Op.Modifies() && blocks < r.Blocks
-	switch r.Op {
-	case bdev.OpRead:
+	switch {
+	case r.Op == bdev.OpRead && d.layout.Compressed:
+		child.Data.AppendDecompressAndDecrypt(&cipher)
+	case r.Op == bdev.OpRead:
 		child.Data.AppendDecrypt(&cipher)
-	case bdev.OpWrite:
+	case r.Op == bdev.OpWrite && d.layout.Compressed:
+		child.Data.AppendCompressAndEncrypt(&cipher)
+	case r.Op == bdev.OpWrite:
 		child.Data.AppendEncrypt(&cipher)
 	}
 	t.doneBlocks += blocks

@@ -3,11 +3,13 @@ package convert
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"time"
 
 	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
 )
 
@@ -54,7 +56,7 @@ func (m *Move) Step(ctx context.Context, zoneBytes int) (int, bool, error) {
 	size, blockBytes := min(uint64(zoneBytes), total-start), m.blockBytes()
 	have, want := sized(&m.have, int(size)), sized(&m.want, int(size))
 	// The host must not wait in the zone while a destination is down, or has a write fence there.
-	if err := m.destination.Read(ctx, start, have[:blockBytes]); err != nil {
+	if err := m.destination.Read(ctx, start, have[:blockBytes]); err != nil && !isUnreadable(err) {
 		return 0, false, fmt.Errorf("destination: %w", err)
 	}
 	resume, err := m.disk.Quiesce(ctx, start/blockBytes, size/blockBytes)
@@ -81,16 +83,23 @@ func (m *Move) copyZone(ctx context.Context, start uint64, have, want []byte) er
 		if err == nil {
 			err = m.destination.Read(ctx, start, have)
 		}
-		if err != nil {
+		unreadable := isUnreadable(err)
+		if err != nil && !unreadable {
 			return fmt.Errorf("destination: %w", err)
 		}
 		blockBytes := int(m.blockBytes())
-		differs = func(at int) bool { return !bytes.Equal(have[at:at+blockBytes], want[at:at+blockBytes]) }
+		differs = func(at int) bool { return unreadable || !bytes.Equal(have[at:at+blockBytes], want[at:at+blockBytes]) }
 	}
 	if err := m.destination.transfer(ctx, bdev.OpWrite, start, want, differs); err != nil {
 		return fmt.Errorf("destination: %w", err)
 	}
 	return nil
+}
+
+// isUnreadable is true of blocks that a write mends, such as those left from when the destination was compressed.
+func isUnreadable(err error) bool {
+	refusal, _ := errors.AsType[nvme.StatusError](err)
+	return refusal.Status.Code() == nvme.UnrecoveredReadError
 }
 
 // Switch puts the disk on the destination, if the two are still the same with the host stopped. commit stores that

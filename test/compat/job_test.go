@@ -12,9 +12,9 @@ import (
 )
 
 // The first release would write over a LUKS2 header, and would not mirror a moving volume's writes. It would also
-// make one host of a shared volume's devices.
-func TestFirstReleaseRefusesLUKSMovesAndSharing(t *testing.T) {
-	for _, field := range []string{"luks2", "remoteId", "shared"} {
+// make one host of a shared volume's devices, and read compressed blocks as noise.
+func TestFirstReleaseRefusesLUKSMovesSharingAndCompression(t *testing.T) {
+	for _, field := range []string{"luks2", "remoteId", "shared", "compress"} {
 		target, daemon := rig.StartTargetSized(t, 17<<20, 17<<20), rig.StartDaemon(t, rig.Options{})
 		id, device := target.VolumeIDs[0], daemon.CreateDevice(t, rig.Function(0))
 		switch spec := rig.Volume(id, target.Address); field {
@@ -22,6 +22,9 @@ func TestFirstReleaseRefusesLUKSMovesAndSharing(t *testing.T) {
 			daemon.Attach(t, device, rig.LUKSVolume(id, target.Address, true))
 		case "shared":
 			spec.Shared = true
+			daemon.Attach(t, device, spec)
+		case "compress":
+			spec.Compress = true
 			daemon.Attach(t, device, spec)
 		default:
 			daemon.Attach(t, device, spec)

@@ -1,4 +1,4 @@
-// Package content looks at a volume's first blocks for signs that a key or a tweak layout is a mistake.
+// Package content looks at a volume's first blocks for signs that a key, a tweak layout or compression is a mistake.
 // Decrypting raises no error, so these signs are all that there is. It never writes to the volume.
 package content
 
@@ -9,6 +9,7 @@ import (
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/crypto"
+	"github.com/npid-project/npid/internal/compressed"
 	"github.com/npid-project/npid/poller"
 )
 
@@ -23,14 +24,14 @@ const (
 
 var layouts = []crypto.Layout{crypto.Plain64, crypto.SPDKSoftware, crypto.Incr512FullLBA, crypto.JoinNegLBA, crypto.Incr512UpperLBA}
 
-// Inspect says what looks wrong about using key and layout on the ciphertext in device, or returns "".
-func Inspect(ctx context.Context, p *poller.Poller, device bdev.Device, key *crypto.Key, layout crypto.Layout) (warning string, err error) {
+// Inspect says what looks wrong about using key, layout and compress on the ciphertext in device, or returns "".
+func Inspect(ctx context.Context, p *poller.Poller, device bdev.Device, key *crypto.Key, layout crypto.Layout, compress bool) (warning string, err error) {
 	info := device.Info()
 	stored := make([]byte, min(sampleBytes, info.Blocks*uint64(info.BlockBytes)))
 	if err := read(ctx, p, device, stored); err != nil {
 		return "", err
 	}
-	if !slices.ContainsFunc(stored, func(b byte) bool { return b != 0 }) {
+	if !isWritten(stored) {
 		return "", nil
 	}
 	if isLUKS(stored) {
@@ -40,12 +41,25 @@ func Inspect(ctx context.Context, p *poller.Poller, device bdev.Device, key *cry
 		return fmt.Sprintf("it holds %s in plaintext, which the host will read as noise under a key; "+
 			"unless you mean to overwrite that, detach it and attach it without a key", name), nil
 	}
-	best, err := bestLayout(ctx, p, stored, info.BlockBytes, key, layout)
-	if err != nil || best == layout {
+	sample, err := bdev.NewMemory(info.BlockBytes, uint64(len(stored)/info.BlockBytes))
+	if err != nil {
 		return "", err
+	}
+	defer func() { _ = sample.Close(context.WithoutCancel(ctx)) }() // It only unmaps.
+	copy(sample.Bytes(), stored)
+	best, err := bestLayout(ctx, p, sample, key, layout)
+	if err != nil {
+		return "", err
+	}
+	if best == layout {
+		return compressionWarning(ctx, p, sample, key, layout, compress)
 	}
 	return fmt.Sprintf("its first blocks have noise in the layout %s and make sense in %s; "+
 		"before the host writes or repairs anything, detach it and attach it with that layout", layout, best), nil
+}
+
+func isWritten(stored []byte) bool {
+	return slices.ContainsFunc(stored, func(b byte) bool { return b != 0 })
 }
 
 func read(ctx context.Context, p *poller.Poller, device bdev.Device, into []byte) error {
@@ -56,22 +70,16 @@ func read(ctx context.Context, p *poller.Poller, device bdev.Device, into []byte
 
 // bestLayout decrypts a copy of the sample in each layout. A signature would not tell them apart, since most agree at
 // block 0. The chosen one wins a tie.
-func bestLayout(ctx context.Context, p *poller.Poller, stored []byte, blockBytes int, key *crypto.Key, chosen crypto.Layout) (crypto.Layout, error) {
-	memory, err := bdev.NewMemory(blockBytes, uint64(len(stored)/blockBytes))
-	if err != nil {
-		return chosen, err
+func bestLayout(ctx context.Context, p *poller.Poller, sample *bdev.Memory, key *crypto.Key, chosen crypto.Layout) (crypto.Layout, error) {
+	newDevice := crypto.NewDevice
+	if sample.Info().BlockBytes == compressed.BlockBytes {
+		newDevice = crypto.NewCompressingDevice // It reads both kinds of block.
 	}
-	defer func() { _ = memory.Close(context.WithoutCancel(ctx)) }() // It only unmaps.
-	disk := bdev.NewDisk(memory, bdev.DiskOptions{})
-	defer disk.Close()
-	if err := disk.Write(ctx, p, 0, stored); err != nil {
-		return chosen, err
-	}
-	plain := make([]byte, len(stored))
+	plain := make([]byte, len(sample.Bytes()))
 	defer clear(plain)
 	best, most := chosen, 0
 	for _, layout := range layouts {
-		decrypted, err := crypto.NewDevice(memory, key, layout)
+		decrypted, err := newDevice(sample, key, layout)
 		if err == nil {
 			err = read(ctx, p, decrypted, plain)
 		}

@@ -156,13 +156,16 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 	undo.add(func() { _ = opened.Close(m.ctx) }) // No host has written, so there is nothing to wait for.
 	m.awaitClosedSharers(v, opened)
 	v.record.Remote = opened.Identity()
+	if err := checkCompressedBlocks(wanted.spec, opened.Info().BlockBytes); err != nil {
+		return nil, err
+	}
 	if wanted.luks != nil {
 		return v, m.connectLUKS(ctx, v, opened, wanted)
 	}
 	if v.stack, err = v.newStack(opened, wanted.credentials); err != nil {
 		return nil, err
 	}
-	return v, m.checkContent(ctx, v, wanted.key)
+	return v, m.checkContent(ctx, v, wanted)
 }
 
 func attachErrorKind(ctx context.Context, err error) Kind {

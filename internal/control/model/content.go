@@ -22,8 +22,8 @@ type contentFinding struct {
 }
 
 // checkContent looks at a new volume's first blocks, before a host can write to them.
-func (m *Model) checkContent(ctx context.Context, v *volume, key *crypto.Key) error {
-	mode := m.config.Volumes.ContentCheck
+func (m *Model) checkContent(ctx context.Context, v *volume, wanted *Attachment) error {
+	key, mode := wanted.key, m.config.Volumes.ContentCheck
 	if key == nil || mode == config.ContentOff {
 		return nil
 	}
@@ -39,6 +39,8 @@ func (m *Model) checkContent(ctx context.Context, v *volume, key *crypto.Key) er
 		return Errorf(Unreachable, "volume %s is refused by volumes.content_check: %v", v.id, err)
 	case mode == config.ContentRefuse && warning != "":
 		return Errorf(FailedPrecondition, "volume %s is refused by volumes.content_check: %s", v.id, warning)
+	case warning == content.Compressed && !wanted.takeOver && !wanted.overwritten: // A takeover cannot be undone.
+		return Errorf(FailedPrecondition, "volume %s is refused: %s", v.id, warning)
 	case err != nil:
 		v.log.Warn("the volume is attached without a check of its content", zap.Error(err))
 	case warning != "":
@@ -66,7 +68,7 @@ func (m *Model) recheckContent(ctx context.Context, v *volume) {
 func (m *Model) inspectContent(ctx context.Context, v *volume, key *crypto.Key, patience time.Duration) (warning string, err error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	warning, err = content.Inspect(ctx, m.parts.DataPath.Pollers[0], v.stack.remote, key, layouts[v.record.Spec.Encryption.Layout])
+	warning, err = content.Inspect(ctx, m.parts.DataPath.Pollers[0], v.stack.remote, key, layouts[v.record.Spec.Encryption.Layout], v.record.Spec.Compress)
 	if err != nil {
 		return "", fmt.Errorf("cannot read its first blocks: %w", err)
 	}

@@ -158,7 +158,11 @@ func (m *Model) connectLUKS(ctx context.Context, v *volume, opened *remote.Volum
 		ctx, cancel := m.headerContext(ctx)
 		defer cancel()
 		sectorBytes := cmp.Or(int(options.SectorBytes), opened.Info().BlockBytes)
-		header, keys, err := luks.Format(ctx, m.storage(v, opened), []byte(wanted.secrets.Passphrase), sectorBytes, costOf(options.RandomPassphrase))
+		format := luks.Format
+		if wanted.spec.Compress {
+			format = luks.FormatCompressed
+		}
+		header, keys, err := format(ctx, m.storage(v, opened), []byte(wanted.secrets.Passphrase), sectorBytes, costOf(options.RandomPassphrase))
 		if err != nil {
 			return m.headerError(ctx, v, err)
 		}
@@ -179,6 +183,9 @@ func (m *Model) connectLUKS(ctx context.Context, v *volume, opened *remote.Volum
 }
 
 func (m *Model) adoptHeader(v *volume, opened *remote.Volume, wanted *Attachment, header *luks.Header, keys luks.Keys) (err error) {
+	if err := checkHeaderCompresses(wanted.spec, header); err != nil {
+		return err
+	}
 	v.record.LUKS = new(header.Layout())
 	m.setKeys(&v.record, &wanted.secrets, keys)
 	if wanted.credentials, err = parseSecrets(v.record.Spec, wanted.secrets); err != nil {

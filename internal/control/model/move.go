@@ -119,6 +119,7 @@ func (m *Model) newDestination(v *volume, spec *npidv1.VolumeSpec, to uuid.UUID)
 	if e := wanted.spec.Encryption; e != nil && e.KeyStorage != npidv1.KeyStorage_KEY_STORAGE_WRAPPED {
 		return nil, Invalidf("destination.encryption", "the key of a destination must be stored, so it cannot have a key reference or the key storage none")
 	}
+	wanted.overwritten = true
 	return wanted, wanted.RequireAddress()
 }
 

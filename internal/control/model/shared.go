@@ -59,8 +59,9 @@ func (m *Model) checkSameCipher(record store.Volume) (err error) {
 			if v.record.Detaching || !mayCoexist(spec, other) || isLUKS(spec) && isLUKS(other) {
 				continue
 			}
-			if isLUKS(spec) != isLUKS(other) || record.KeyCheck != v.record.KeyCheck || spec.Encryption.GetLayout() != other.Encryption.GetLayout() {
-				err = Errorf(Invalid, "volume %s is shared with device %s, which has another key or other encryption for it", remoteID(spec), v.device.name)
+			if isLUKS(spec) != isLUKS(other) || record.KeyCheck != v.record.KeyCheck || spec.Encryption.GetLayout() != other.Encryption.GetLayout() ||
+				spec.Compress != other.Compress {
+				err = Errorf(Invalid, "volume %s is shared with device %s, which has another key or other encryption or compression for it", remoteID(spec), v.device.name)
 			}
 		}
 	})

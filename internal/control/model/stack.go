@@ -38,7 +38,11 @@ func (v *volume) newStack(opened *remote.Volume, with credentials) (_ *stack, er
 		return s, v.stackLUKS(s, with.luksKeys, with.unverified)
 	}
 	if encryption := v.record.Spec.Encryption; encryption != nil {
-		if s.data, err = crypto.NewDevice(s.data, with.key, layouts[encryption.Layout]); err != nil {
+		newDevice := crypto.NewDevice
+		if v.record.Spec.Compress {
+			newDevice = crypto.NewCompressingDevice
+		}
+		if s.data, err = newDevice(s.data, with.key, layouts[encryption.Layout]); err != nil {
 			return nil, Errorf(Internal, "%v", err)
 		}
 	}

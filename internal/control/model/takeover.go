@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -13,7 +14,7 @@ import (
 // cannot be undone. The attach checks again afterwards, because the holder may write until then.
 func (m *Model) checkBeforeTakeOver(ctx context.Context, v *volume, wanted *Attachment) error {
 	refusesContent := wanted.key != nil && m.config.Volumes.ContentCheck == config.ContentRefuse
-	if !wanted.takeOver || wanted.luks == nil && !refusesContent {
+	if !wanted.takeOver || wanted.luks == nil && !refusesContent && !wanted.spec.Compress {
 		return nil
 	}
 	if wanted.luks.GetFormat() && wanted.pin != "" {
@@ -28,12 +29,15 @@ func (m *Model) checkBeforeTakeOver(ctx context.Context, v *volume, wanted *Atta
 		return Errorf(attachErrorKind(ctx, err), "attach volume %s: %v", remoteID(wanted.spec), err)
 	}
 	defer func() { _ = opened.Close(m.ctx) }() // It has only read.
+	if err := checkCompressedBlocks(wanted.spec, opened.Info().BlockBytes); err != nil {
+		return err
+	}
 	if wanted.luks != nil {
 		err = m.tryHeader(ctx, v, opened, wanted)
-	} else {
+	} else if refusesContent {
 		trial := m.newVolume(v.id, v.record)
 		trial.stack = &stack{remote: opened}
-		err = m.checkContent(ctx, trial, wanted.key)
+		err = m.checkContent(ctx, trial, wanted)
 	}
 	if err != nil && KindOf(err) == Unreachable { // A holder that is not npid may forbid reads.
 		return nil
@@ -56,7 +60,7 @@ func (m *Model) tryHeader(ctx context.Context, v *volume, opened *remote.Volume,
 	case err == nil:
 		var keys luks.Keys
 		if keys, err = unlockHeader(ctx, header, wanted.secrets.Passphrase); err == nil {
-			err = checkPin(wanted.pin, checkValue(keys.Key))
+			err = cmp.Or(checkPin(wanted.pin, checkValue(keys.Key)), checkHeaderCompresses(wanted.spec, header))
 		}
 	}
 	return m.headerError(ctx, v, err)

@@ -70,6 +70,7 @@ type Attachment struct {
 	luks    *npidv1.Luks2 // how to format, if it is a LUKS2 volume
 	credentials
 
+	overwritten        bool // It is a move's destination.
 	takeOver, incoming bool
 	hostID             uuid.UUID // if it is shared
 }
@@ -116,7 +117,7 @@ func (m *Model) NewAttachment(request *npidv1.VolumeSpec) (*Attachment, error) {
 	}
 	a.asked = proto.CloneOf(spec)
 	spec.Deallocate = cmp.Or(spec.Deallocate, new(m.config.Volumes.Deallocate))
-	if err := cmp.Or(checkShared(a.asked), m.completeExclusive(a), m.completeConnection(spec.Connection), m.completeEncryption(spec.Encryption)); err != nil {
+	if err := cmp.Or(checkShared(a.asked), checkCompress(spec), m.completeExclusive(a), m.completeConnection(spec.Connection), m.completeEncryption(spec.Encryption)); err != nil {
 		return nil, err
 	}
 	if isLUKS(spec) {

@@ -826,6 +826,9 @@ type VolumeSpec struct {
 	Incoming bool `protobuf:"varint,42,opt,name=incoming,proto3" json:"incoming,omitempty"`
 	// Lets several PCIe devices, on one card or many, write the volume, and passes their hosts' reservation commands to the target.
 	Shared bool `protobuf:"varint,43,opt,name=shared,proto3" json:"shared,omitempty"`
+	// Compresses each block before it is encrypted, and pads it with zeroes for a target that compresses.
+	// It needs encryption, and a namespace with blocks of 4096 bytes.
+	Compress bool `protobuf:"varint,50,opt,name=compress,proto3" json:"compress,omitempty"`
 	// If set, the remote namespace's NGUID or UUID, and id is only the name that hosts and calls use. A move sets it.
 	RemoteId      string `protobuf:"bytes,20,opt,name=remote_id,json=remoteId,proto3" json:"remote_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -921,6 +924,13 @@ func (x *VolumeSpec) GetIncoming() bool {
 func (x *VolumeSpec) GetShared() bool {
 	if x != nil {
 		return x.Shared
+	}
+	return false
+}
+
+func (x *VolumeSpec) GetCompress() bool {
+	if x != nil {
+		return x.Compress
 	}
 	return false
 }
@@ -1448,7 +1458,7 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	" \x01(\v2\f.npid.v1.TlsR\x03tlsB\x10\n" +
 	"\x0e_header_digestB\x0e\n" +
 	"\f_data_digestB\x19\n" +
-	"\x17_allow_declined_digests\"\xf6\x02\n" +
+	"\x17_allow_declined_digests\"\x92\x03\n" +
 	"\n" +
 	"VolumeSpec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x123\n" +
@@ -1465,7 +1475,8 @@ const file_npid_v1_volume_proto_rawDesc = "" +
 	"\texclusive\x18( \x01(\bH\x01R\texclusive\x88\x01\x01\x12\x1b\n" +
 	"\ttake_over\x18) \x01(\bR\btakeOver\x12\x1a\n" +
 	"\bincoming\x18* \x01(\bR\bincoming\x12\x16\n" +
-	"\x06shared\x18+ \x01(\bR\x06shared\x12\x1b\n" +
+	"\x06shared\x18+ \x01(\bR\x06shared\x12\x1a\n" +
+	"\bcompress\x182 \x01(\bR\bcompress\x12\x1b\n" +
 	"\tremote_id\x18\x14 \x01(\tR\bremoteIdB\r\n" +
 	"\v_deallocateB\f\n" +
 	"\n" +

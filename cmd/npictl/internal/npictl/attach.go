@@ -97,6 +97,7 @@ func (o *attachFlags) addSpecFlags(cmd *cobra.Command) {
 	enumFlag(cmd, &o.encryption.Layout, "layout", "tweak layout")
 	enumFlag(cmd, &o.encryption.KeyStorage, "key-storage", "how the daemon keeps the key")
 	o.luks.add(cmd)
+	f.BoolVar(&o.spec.Compress, "compress", false, "compress each block before it is encrypted, which shows the target how well it compresses")
 	exclusiveFlags(cmd, o.spec)
 
 	switchFlag(cmd, &c.HeaderDigest, "header-digest", "check headers with CRC-32C; =false turns it off")
@@ -129,6 +130,8 @@ func (o *attachFlags) checkSpec() error {
 		return usagef("give only one of --key-file and --key-ref")
 	case o.keyFile == "" && o.encryption.KeyRef == "" && !o.luks.on && proto.Size(o.encryption) > 0:
 		return usagef("--layout, --key-check and --key-storage need --key-file or --key-ref")
+	case o.keyFile == "" && o.encryption.KeyRef == "" && !o.luks.on && o.spec.Compress:
+		return usagef("--compress needs --key-file, --key-ref or --luks2, since a target can compress plaintext by itself")
 	case o.hostSecretFile == "" && o.controllerSecretFile != "":
 		return usagef("--controller-secret-file needs --host-secret-file")
 	case o.tlsKeyFile == "" && proto.Size(o.tls) > 0:

@@ -70,8 +70,9 @@ func (a *app) moveCommand(id operand) *cobra.Command {
 		Long: `Copy a volume to another while it is in use, and switch over.
 
 Whatever the destination holds is overwritten. The other flags describe the destination,
-as in attach, so without --key-file or --luks2 the copy is not encrypted. The host's disk
-keeps its id, and so does the volume in later commands.`,
+as in attach, so without --key-file or --luks2 the copy is not encrypted, and without
+--compress it is not compressed. The host's disk keeps its id, and so does the volume
+in later commands.`,
 		Example: "  npictl volume move UUID --to UUID --discovery 192.0.2.20 --luks2 --format --passphrase-file disk.pass --wait",
 	}
 	o := new(attachFlags)

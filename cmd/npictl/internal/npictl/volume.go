@@ -60,7 +60,7 @@ func cipher(v *npidv1.Volume) string {
 	if v.GetKeyBits() == 0 {
 		return "unencrypted"
 	}
-	return fmt.Sprintf("AES-%d-XTS", v.GetKeyBits())
+	return list(fmt.Sprintf("AES-%d-XTS", v.GetKeyBits()), when(v.GetSpec().GetCompress(), "compressed"))
 }
 
 func summarizeVolume(v *npidv1.Volume) string {
