@@ -44,6 +44,7 @@ type deployment struct {
 	extraVolumes int  // of each device, beyond its first
 	asVM         bool // SPDK offers shadow doorbells only if it offers no mapped ones.
 	tls          bool
+	compress     bool
 	virtio       bool // virtio-blk devices, and not NVMe ones
 }
 
@@ -58,7 +59,7 @@ func (b *bench) startDaemon(ctx context.Context, program string, plan deployment
 		return nil, err
 	}
 	d.subject = subject{open: openNVMe, layout: plain64, busy: d.busyTime}
-	d.layout.sectorShift = plan.exports[0].sectorShift
+	d.layout.sectorShift, d.layout.compress = plan.exports[0].sectorShift, plan.compress
 	d.process, err = startProcess(slices.Concat(plan.otherCPUs, plan.pollerCPUs), d.folder,
 		program, "serve", "--config", config, "--state-dir", filepath.Join(d.folder, "state"), "--run-dir", d.folder,
 		"--metrics", "unix:"+d.metricsPath())
@@ -99,9 +100,11 @@ func (d *daemon) provision(ctx context.Context, port int, plan deployment) (err 
 		return d.provisionVirtio(ctx, port, plan.exports)
 	}
 	return severalAtOnce(len(devices), func(i int) error {
+		first := devices[i][0].spec(port, plan.tls)
+		first.Compress = plan.compress
 		_, err := d.control.CreateDevice(ctx, &npidv1.CreateDeviceRequest{
 			Spec:   &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_Pcie{Pcie: &npidv1.PcieSpec{VirtualId: uint32(i)}}},
-			Volume: devices[i][0].spec(port, plan.tls),
+			Volume: first,
 		})
 		for _, e := range devices[i][1:] {
 			if err == nil {

@@ -51,7 +51,7 @@ var (
 		{"beside-63-troubled-0us", shape{ioBytes: 4 << 10, depth: 1}, (*bench).besideTrouble, 2},
 		{"beside-63-troubled-200us", shape{ioBytes: 4 << 10, depth: 1, delay: networkDelay}, (*bench).besideTrouble, 4},
 		{"scrape-4000", shape{}, (*bench).scrapeManyVolumes, 12},
-	}, tenantRows())
+	}, tenantRows(), compressRows())
 )
 
 // onePoller is a poller with the given number of devices, whose volumes are in one subsystem.

@@ -21,6 +21,7 @@ type site struct {
 	sectorShift int
 	tls         bool
 	virtio      bool
+	compress    bool
 }
 
 // fleet is each program under test, set up for a site and with its guests attached. That is slow, so rows share it.
@@ -93,7 +94,12 @@ func (b *bench) startFleet(ctx context.Context) error {
 		plan.exports = append(plan.exports, b.load.target.addSubsystem(subsystem{namespaces: 1, sectorShift: f.sectorShift}).exports()...)
 	}
 	var err error
-	if f.members, err = b.startMembers(ctx, plan, &f.undo); err != nil {
+	if f.compress {
+		f.members, err = b.startWithAndWithoutCompress(ctx, plan, &f.undo)
+	} else {
+		f.members, err = b.startMembers(ctx, plan, &f.undo)
+	}
+	if err != nil {
 		return err
 	}
 	if plan.virtio {

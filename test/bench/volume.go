@@ -2,12 +2,14 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"encoding/hex"
 	"fmt"
 	"math/rand/v2"
 
 	"github.com/npid-project/npid/accel/xts"
+	"github.com/npid-project/npid/internal/compressed"
 	"github.com/npid-project/npid/tcp/pdu"
 	"github.com/npid-project/npid/test/internal/rig"
 )
@@ -43,6 +45,8 @@ var (
 type layout struct {
 	step        xts.Tweak // what each sector adds to the tweak
 	sectorShift int       // A block has 1<<sectorShift sectors, which are the namespace's logical blocks.
+	compress    bool
+	content     content
 }
 
 var (
@@ -62,9 +66,9 @@ func stamp(data []byte, first uint64) {
 }
 
 // checkPlaintext reports whether data is what a read at lba may return.
-func checkPlaintext(data []byte, lba uint64) error {
+func (l layout) checkPlaintext(data []byte, lba uint64) error {
 	for ; len(data) > 0; data, lba = data[blockBytes:], lba+1 {
-		if binary.LittleEndian.Uint64(data)&^writtenBit != lba || !bytes.Equal(data[stampBytes:blockBytes], filler[stampBytes:]) {
+		if binary.LittleEndian.Uint64(data)&^writtenBit != lba || !bytes.Equal(data[stampBytes:blockBytes], l.content.block(int(data[stampBytes]))[stampBytes:]) {
 			return fmt.Errorf("block %d has the wrong contents", lba)
 		}
 	}
@@ -87,11 +91,10 @@ func newVolume() *volume {
 // format fills the volume with blocks that the run has not written.
 func (v *volume) format(l layout, unitBytes int) {
 	for at := 0; at < volumeBytes; at += blockBytes {
-		copy(v.data[at:], filler)
+		copy(v.data[at:], l.content.block(at/blockBytes))
 	}
 	stamp(v.data, 0)
-	first, step := l.tweaks(0)
-	volumeKey.Encrypt(v.data, v.data, blockBytes>>l.sectorShift, first, step)
+	l.encrypt(v.data, 0)
 	v.unitBytes = unitBytes
 	v.digestUnits(0, volumeBytes)
 }
@@ -126,16 +129,14 @@ func (v *volume) write(offset int, data []byte, digest uint32) {
 
 // check decrypts the whole volume. Exactly the units that start at a written block must have changed.
 func (v *volume) check(l layout, written *[volumeBlocks]bool) error {
-	plaintext := make([]byte, v.unitBytes)
+	plaintext, codec := make([]byte, v.unitBytes), new(compressed.Codec)
 	for at := 0; at < volumeBytes; at += v.unitBytes {
 		lba := uint64(at / blockBytes)
 		data, digest := v.read(at, v.unitBytes)
 		if digest != pdu.Digest(data) {
 			return fmt.Errorf("block %d reached the target with a wrong digest", lba)
 		}
-		first, step := l.tweaks(lba)
-		volumeKey.Decrypt(plaintext, data, blockBytes>>l.sectorShift, first, step)
-		if err := checkPlaintext(plaintext, lba); err != nil {
+		if err := cmp.Or(l.decrypt(codec, plaintext, data, lba), l.checkPlaintext(plaintext, lba)); err != nil {
 			return fmt.Errorf("on the target, %w", err)
 		}
 		for block := 0; block < len(plaintext); block += blockBytes {

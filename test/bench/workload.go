@@ -19,6 +19,7 @@ type shape struct {
 	sequential   bool
 	delay        time.Duration // before the target answers
 	interval     time.Duration // between commands, for one guest at depth 1
+	content      content
 }
 
 // memoryBytes is the least that a guest needs: for each slot, a buffer for reads and one for writes.
@@ -55,9 +56,10 @@ type workload struct {
 func newWorkload(s shape, tweaks layout, latencies []time.Duration, memories ...[]byte) *workload {
 	for _, memory := range memories {
 		for at := len(memory) / 2; s.writePercent > 0 && at < len(memory); at += blockBytes {
-			copy(memory[at:], filler)
+			copy(memory[at:], s.content.block(at/blockBytes))
 		}
 	}
+	tweaks.content = s.content
 	return &workload{
 		shape: s, layout: tweaks, memories: memories, buffers: len(memories[0]) / s.memoryBytes(),
 		slots: make([]slot, s.depth*len(memories)), latencies: latencies,
@@ -120,7 +122,7 @@ func (w *workload) complete(index int, err error, now time.Duration) bool {
 		w.err = fmt.Errorf("I/O at block %d: %w", s.lba, err)
 	case s.write:
 	case w.completed%sampleInterval == 0 || binary.LittleEndian.Uint64(s.data)&^writtenBit != s.lba:
-		w.err = checkPlaintext(s.data, s.lba)
+		w.err = w.layout.checkPlaintext(s.data, s.lba)
 	}
 	return now < w.until && w.err == nil
 }
