@@ -40,7 +40,8 @@ func (w *software) apply(s *Sequence, dst, src []byte, offset int) error {
 	case s.cipherOp == OpDecrypt:
 		return w.decrypt(s, dst, src, offset)
 	case s.compresses:
-		return w.compress(c, dst, src, offset)
+		_, err := w.compress(c, dst, src, offset, 0)
+		return err
 	default:
 		c.Key.Encrypt(dst, src, c.UnitBytes, c.tweakAt(offset), c.Step)
 		return nil

@@ -41,14 +41,13 @@ func (c *Cipher) placeAt(offset int) compressed.Place {
 	return compressed.Place{Key: c.Key, UnitBytes: c.UnitBytes, First: c.tweakAt(offset), Step: c.Step}
 }
 
-func (w *software) compress(c *Cipher, dst, src []byte, offset int) error {
-	for at := 0; at < len(src); at += CompressedBlockBytes {
+// compress also encrypts, and adds the result to crc.
+func (w *software) compress(c *Cipher, dst, src []byte, offset int, crc uint32) (_ uint32, err error) {
+	for at := 0; at < len(src) && err == nil; at += CompressedBlockBytes {
 		place := c.placeAt(offset + at)
-		if err := w.codec.Store(&place, dst[at:], src[at:]); err != nil {
-			return err
-		}
+		crc, err = w.codec.StoreCRC32C(&place, dst[at:], src[at:], crc)
 	}
-	return nil
+	return crc, err
 }
 
 // decompress handles a block with the magic number, unless that is ordinary ciphertext after all.

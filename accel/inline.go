@@ -76,8 +76,12 @@ func (w *software) toBuffer(s *Sequence, digests bool) error {
 				return err
 			}
 			dst = dst[:len(src)]
-			if digests && s.cipherOp == OpEncrypt && !s.compresses {
-				crc = s.cipher.encryptAndDigest(dst, src, offset, crc)
+			if digests && s.cipherOp == OpEncrypt {
+				if !s.compresses {
+					crc = s.cipher.encryptAndDigest(dst, src, offset, crc)
+				} else if crc, err = w.compress(&s.cipher, dst, src, offset, crc); err != nil {
+					return err
+				}
 				offset += len(dst)
 				continue
 			}

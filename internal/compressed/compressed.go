@@ -62,22 +62,30 @@ type Codec struct {
 
 // Store writes the stored form of the block src to dst. They are the same memory or do not overlap.
 func (c *Codec) Store(p *Place, dst, src []byte) error {
+	_, err := c.StoreCRC32C(p, dst, src, 0)
+	return err
+}
+
+// StoreCRC32C is Store that also adds the stored form to crc. For an ordinary block, that is done in the cipher's loop.
+func (c *Codec) StoreCRC32C(p *Place, dst, src []byte, crc uint32) (uint32, error) {
 	dst, src = dst[:BlockBytes], src[:BlockBytes]
 	if streamBytes := c.compress(src); streamBytes > 0 {
 		c.seal(p, dst, streamBytes)
-		return nil
+		return crc32c.Update(crc, dst), nil
 	}
-	p.Key.Encrypt(dst, src, p.UnitBytes, p.First, p.Step)
-	if bytes.Equal(dst, zeroes[:]) { // It would read as a block that was never written.
-		c.seal(p, dst, 0)
-	} else if h, marked := c.ReadHeader(p, dst); marked {
-		if h.depth == math.MaxUint64 {
-			return ErrTooDeep
-		}
+	ordinary := p.Key.EncryptCRC32C(dst, src, p.UnitBytes, p.First, p.Step, crc)
+	switch h, marked := c.ReadHeader(p, dst); {
+	case marked && h.depth == math.MaxUint64:
+		return 0, ErrTooDeep
+	case marked:
 		h.depth++
 		c.putHeader(p, dst, h)
+	case bytes.Equal(dst, zeroes[:]): // It would read as a block that was never written.
+		c.seal(p, dst, 0)
+	default:
+		return ordinary, nil
 	}
-	return nil
+	return crc32c.Update(crc, dst), nil
 }
 
 // Shrinks reports whether Store would compress a block.
@@ -152,12 +160,15 @@ func (c *Codec) Load(p *Place, h Header, dst, src []byte) error {
 // looksRandom spares LZ4 the blocks in which it would almost surely find nothing. It counts the different values
 // among 256 bytes spread over the block. Random bytes have 162 on average, with a standard deviation of 5.
 func looksRandom(block *[BlockBytes]byte) bool {
-	const spacing, leastValues = 128, 146
+	const lineBytes, leastValues = 64, 146
+	// The sample is taken first, and from every cache line, so that all of the block's cache misses overlap.
+	var sample [BlockBytes / lineBytes]uint32
+	for line := range uint(len(sample)) {
+		sample[line] = binary.LittleEndian.Uint32(block[line*lineBytes+line*4%lineBytes:])
+	}
 	var seen [256]byte
-	for at := spacing - 8; at < BlockBytes; at += spacing {
-		b := (*[8]byte)(block[at:])
-		seen[b[0]], seen[b[1]], seen[b[2]], seen[b[3]] = 1, 1, 1, 1
-		seen[b[4]], seen[b[5]], seen[b[6]], seen[b[7]] = 1, 1, 1, 1
+	for _, word := range &sample {
+		seen[byte(word)], seen[byte(word>>8)], seen[byte(word>>16)], seen[word>>24] = 1, 1, 1, 1
 	}
 	values := 0
 	for at := 0; at < len(seen); at += 8 {

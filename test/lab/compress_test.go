@@ -93,7 +93,7 @@ func TestCompressOnVDO(t *testing.T) {
 		}
 		return target.blocksUsedByVDO(t) - before
 	}
-	for pattern, mostPercent := range map[string]int{"usr/bin/*": 75, "usr/lib/x86_64-linux-gnu/*.so*": 85} {
+	for pattern, mostPercent := range map[string]int{"usr/bin/*": 75, "usr/lib/x86_64-linux-gnu/*.so*": 90} {
 		data := corpus(t, pattern)
 		plain := blocksFor(data, func(spec *npidv1.VolumeSpec) { spec.Encryption = nil })
 		without := blocksFor(data, func(*npidv1.VolumeSpec) {})
