@@ -46,6 +46,10 @@ type Info struct {
 	Deallocate  bool // the device takes OpDeallocate
 	// DeallocateExtents adds that it takes Request.Extents.
 	DeallocateExtents bool
+	// CompareAndWrite is the most blocks in an OpCompareAndWrite, within MaxFusedBytes, or zero if the device takes
+	// none. IsolateCompareAndWrite asks for each to be Comparison.Isolated.
+	CompareAndWrite        uint32
+	IsolateCompareAndWrite bool
 
 	CriticalWarning   uint8  // as in the SMART log
 	TemperatureKelvin uint16 // zero if unknown
@@ -69,13 +73,16 @@ type Channel interface {
 // Op is what a request does.
 type Op uint8
 
-// The operations. Only OpRead and OpWrite have data, and OpFlush has no range.
+// The operations. Only OpRead, OpWrite and OpCompareAndWrite have data, and OpFlush has no range.
 const (
 	OpRead Op = iota
 	OpWrite
 	OpFlush
 	OpWriteZeroes
 	OpDeallocate
+	// OpCompareAndWrite is a write with a Request.Comparison. It is never sent twice: if it may have run, it ends
+	// with UnknownFate, even when it is cancelled or replayed.
+	OpCompareAndWrite
 )
 
 // Modifies reports whether the operation changes blocks.
@@ -114,6 +121,9 @@ type Request struct {
 
 	queued list.Node[Request]
 	parent *IO // if a Disk made the request
+
+	// Comparison is valid only in an OpCompareAndWrite.
+	Comparison *Comparison
 }
 
 // StatusOf returns the status for the outcome of an accel sequence.

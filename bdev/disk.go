@@ -28,6 +28,8 @@ type DiskOptions struct {
 	Timeout time.Duration
 	// Reservations, if set, lets a front end pass its host's reservation commands on.
 	Reservations Reservations
+	// SoleWriter says that nothing else changes the device. The disk then does a Compare and Write itself.
+	SoleWriter bool
 }
 
 // Disk is what a front end holds: the top of a stack of devices. It checks and
@@ -43,7 +45,7 @@ type Disk struct {
 	failures    atomic.Uint64
 	lastFailure atomic.Uint32
 
-	swapping sync.Mutex
+	swapping, isolating sync.Mutex
 
 	mu       sync.Mutex // never held across a wait
 	below    Device
@@ -67,6 +69,9 @@ func (d *Disk) Refresh() Info {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	info := Restrictions{ReadOnly: d.options.ReadOnly, NoDeallocate: d.options.NoDeallocate}.apply(d.below.Info())
+	if d.options.SoleWriter {
+		info.CompareAndWrite, info.IsolateCompareAndWrite = uint32(MaxFusedBytes/info.BlockBytes), true
+	}
 	d.info.Store(&info)
 	return info
 }
@@ -121,6 +126,7 @@ type DiskChannel struct {
 	stats         Stats
 	summaryTimer  *poller.Timer
 	summary       sharedSummary
+	fused         fusedQueue
 }
 
 // Channel returns the disk's one channel for p, and is called on p. It takes a

@@ -95,7 +95,7 @@ func (b *tokenBucket) cost(r *Request) time.Duration {
 	units := 1
 	if b.countsBytes {
 		units = 0
-		if r.Op == OpRead || r.Op == OpWrite {
+		if r.Op == OpRead || r.Op == OpWrite || r.Op == OpCompareAndWrite {
 			units = r.Data.Size()
 		}
 	}

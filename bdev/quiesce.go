@@ -13,12 +13,13 @@ import (
 type quiesce struct {
 	lba, blocks uint64
 	total       bool // every request waits: flushes, and the control plane's too
+	owner       *IO  // the Compare and Write that passes, if it is for one
 }
 
 func (q *quiesce) covers(r *Request) bool {
 	first, end := r.Bounds()
 	overlaps := first < q.lba+q.blocks && q.lba < end && q.blocks > 0
-	return q.total || overlaps && !r.parent.control
+	return q.total || overlaps && !r.parent.control && r.parent != q.owner
 }
 
 // Quiesce makes new requests for a range of blocks wait, and returns once those
@@ -157,6 +158,8 @@ func (g *gate) Submit(r *Request) {
 		}
 	case r.Op == OpWriteZeroes && !g.disk.info.Load().WriteZeroes: // The stack changed while r waited.
 		io.issue()
+	case r.Op == OpCompareAndWrite && r.Blocks > g.disk.info.Load().CompareAndWrite:
+		r.Done(nvme.InvalidField | nvme.DoNotRetry)
 	case r.Op == OpDeallocate && !g.disk.info.Load().Deallocate:
 		r.Done(nvme.Success)
 	case r.Extents != nil && !g.disk.info.Load().DeallocateExtents:
@@ -173,7 +176,7 @@ func (g *gate) blocks(r *Request) bool {
 }
 
 func (g *gate) Cancel(r *Request) {
-	if g.blocked.Remove(r) || g.compares.waiting.Remove(r) {
+	if g.blocked.Remove(r) || g.compares.waiting.Remove(r) || g.fused.waiting.Remove(r) {
 		r.Done(nvme.AbortRequested)
 	} else {
 		g.below.Cancel(r)

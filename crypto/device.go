@@ -58,6 +58,9 @@ func (d *device) Info() bdev.Info {
 	info := d.below.Info()
 	info.WriteZeroes = false
 	info.Blocks = min(info.Blocks, maxBlocks)
+	if d.compresses { // Equal blocks need not be stored alike, so the target cannot compare them.
+		info.CompareAndWrite = 0
+	}
 	return info
 }
 
@@ -88,6 +91,10 @@ func (c *channel) Submit(r *bdev.Request) {
 		} else {
 			r.Data.AppendEncrypt(&cipher)
 		}
+	case bdev.OpCompareAndWrite:
+		cipher := c.device.cipherAt(r.LBA)
+		r.Data.AppendEncrypt(&cipher)
+		r.Comparison.Expected.AppendEncrypt(&cipher)
 	case bdev.OpWriteZeroes:
 		r.Done(nvme.InvalidOpcode)
 		return

@@ -147,9 +147,12 @@ func (cq *completionQueue) fetch() (moved int, ok bool) {
 			cq.nextSQ = 0
 		}
 		idle++
-		for burst := min(room, fetchBurst); burst > 0 && cq.fetchOne(t, sq); burst-- {
-			room--
-			idle = 0
+		for burst := min(room, fetchBurst); burst > 0; {
+			fetched := cq.fetchOne(t, sq, room)
+			if fetched == 0 {
+				break
+			}
+			room, burst, idle = room-fetched, burst-fetched, 0
 		}
 	}
 	return moved, true
@@ -193,19 +196,23 @@ func (cq *completionQueue) readDoorbells(t *hostmem.Table) (moved int, err error
 	return moved, nil
 }
 
-func (cq *completionQueue) fetchOne(t *hostmem.Table, sq *submissionQueue) bool {
+// fetchOne fetches a command or a fused pair, and returns how many commands that is.
+func (cq *completionQueue) fetchOne(t *hostmem.Table, sq *submissionQueue, room int) int {
 	if sq.head == sq.tail || sq.deleting {
-		return false
+		return 0
 	}
 	entry := t.Resolve(sq.address+uint64(sq.head)*nvme.CommandBytes, nvme.CommandBytes, false)
 	if entry == nil {
-		return false
+		return 0
 	}
 	if len(cq.free) == 0 {
 		cq.grow()
 	}
 	r := cq.free[len(cq.free)-1]
-	*r.Command.Bytes() = [nvme.CommandBytes]byte(entry) // the only read of the host's entry
+	*r.Command.Bytes() = [nvme.CommandBytes]byte(entry) // the only read of the host's entry that is used
+	if r.Command.Fuse() != 0 {
+		return cq.fetchFused(t, sq, room)
+	}
 	cq.free = cq.free[:len(cq.free)-1]
 
 	s := r.slot
@@ -218,7 +225,7 @@ func (cq *completionQueue) fetchOne(t *hostmem.Table, sq *submissionQueue) bool 
 	sq.head = sq.after(sq.head)
 	r.sq = sq
 	cq.batch = append(cq.batch, r)
-	return true
+	return 1
 }
 
 // grow takes another slot into use. A queue only pays for the depth that its host reaches.

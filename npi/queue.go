@@ -53,6 +53,7 @@ type submissionQueue struct {
 	deleting   bool
 	// formerShadow is set until the first doorbell write, if the host may still be using those pages.
 	formerShadow shadowPages
+	lone         loneCommand
 	_            [64]byte // Its neighbour may be another poller's.
 }
 

@@ -16,6 +16,7 @@ type request struct {
 	sq      *submissionQueue
 	slot    *slot
 	extents []accel.Extent
+	second  *request // of a fused pair, from its fetch until it starts
 
 	running bool
 	toHost  bool
@@ -33,9 +34,12 @@ func (cq *completionQueue) addRequest(index uint32) *request {
 
 func (cq *completionQueue) execute(r *request, replayed bool) {
 	r.Replayed, r.running, r.abortStatus, r.extents = replayed, true, nvme.Success, r.extents[:0]
-	if cq.id == 0 {
+	switch {
+	case cq.id == 0:
 		cq.function.admin(r)
-	} else {
+	case r.second != nil:
+		r.executePair()
+	default:
 		r.sq.queue.Execute(&r.Request)
 	}
 }

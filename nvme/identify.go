@@ -87,7 +87,7 @@ type IdentifyController struct {
 	AWUPF     uint16
 	_         [1]byte
 	NWPC      uint8
-	_         [2]byte
+	ACWU      uint16
 	OCFS      uint16
 	SGLS      uint32
 	MNAN      uint32
@@ -119,7 +119,7 @@ type IdentifyNamespace struct {
 	DLFEAT   uint8
 	NAWUN    uint16
 	NAWUPF   uint16
-	_        [2]byte
+	NACWU    uint16
 	NABSN    uint16
 	NABO     uint16
 	NABSPF   uint16

@@ -20,8 +20,8 @@ func TestLayouts(t *testing.T) {
 		{SGLDescriptor{}, SGLDescriptorBytes, offsets{"Length": 8, "Type": 15}},
 		{DSMRange{}, 16, offsets{"Blocks": 4, "LBA": 8}},
 		{CopyRange{}, 32, offsets{"LBA": 8, "NLB": 16}},
-		{IdentifyController{}, IdentifyBytes, offsets{"OCFS": 534}},
-		{IdentifyNamespace{}, IdentifyBytes, offsets{"MSSRL": 74, "MCL": 76, "MSRC": 80}},
+		{IdentifyController{}, IdentifyBytes, offsets{"ACWU": 532, "OCFS": 534}},
+		{IdentifyNamespace{}, IdentifyBytes, offsets{"NACWU": 38, "MSSRL": 74, "MCL": 76, "MSRC": 80}},
 		{LBAFormat{}, 4, offsets{"LBADS": 2, "RP": 3}},
 		{IdentifyController{}, IdentifyBytes, offsets{
 			"SSVID": 2, "SN": 4, "MN": 24, "FR": 64, "RAB": 72, "IEEE": 73, "CMIC": 76, "MDTS": 77, "CNTLID": 78,

@@ -21,3 +21,11 @@ func describeGeometry(id *nvme.IdentifyNamespace, g bdev.Geometry) {
 		id.NAWUN, id.NABSN = id.NAWUPF, id.NABSPF // These may not be the smaller pair.
 	}
 }
+
+// describeFusing states a Compare and Write that is longer than ACWU, which is one block.
+func describeFusing(id *nvme.IdentifyNamespace, blocks uint32) {
+	if blocks > 1 {
+		id.NSFEAT |= nvme.NSFEATAtomicSizes
+		id.NACWU = uint16(blocks - 1)
+	}
+}

@@ -154,6 +154,7 @@ func (c *Controller) describeStorage(id *nvme.IdentifyController) {
 		id.CTRATT |= ctrattLongHostID
 		id.ONCS |= nvme.ONCSReservations
 	}
+	id.FUSES = c.subsystem.fusedOperations()
 	id.VWC = vwcFlushAll | vwcPresent
 	c.reportWriteCache()
 	id.CRDT = c.retryDelays
@@ -183,6 +184,7 @@ func (ns *namespace) identify(shared bool) *nvme.IdentifyNamespace {
 	id.NVMCAP.High, id.NVMCAP.Low = bits.Mul64(info.Blocks, uint64(info.BlockBytes))
 	id.LBAF[0].LBADS = ns.blockShift()
 	describeGeometry(id, info.Geometry)
+	describeFusing(id, info.CompareAndWrite)
 	describeCopy(id, ns.blockShift())
 	if shared {
 		id.NMIC = 1

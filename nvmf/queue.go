@@ -43,8 +43,8 @@ func (q *Queue) Execute(r *Request) {
 		r.startOffload()
 	case !known:
 		r.finish(invalidOpcode)
-	case command.Flags&nvme.FlagsFuseMask != 0: // Identify offers no fused operation (NVMe 1.4, 4.2).
-		r.finish(invalidField)
+	case command.Flags&nvme.FlagsFuseMask != 0:
+		r.executeAlone()
 	case op == OperationFlush && command.NSID == nvme.AllNamespaces:
 		r.flushAll()
 	case !validNSID(command.NSID):

@@ -10,7 +10,7 @@ import (
 type Transport interface {
 	// Map makes r.Region the command's data, of the given length (1 to
 	// bdev.MaxTransferBytes), and appends the copy: r.Data().AppendCopy(&r.Region).
-	// It is called at most once, before Execute or Admin returns.
+	// It is called at most once, before Execute, ExecuteFused or Admin returns.
 	Map(r *Request, bytes int, toHost bool) nvme.Status
 	// Complete hands r back with its Status and Result. It is called once,
 	// perhaps before Execute, Admin or Cancel returns.
@@ -38,6 +38,7 @@ type Request struct {
 	io      bdev.IO
 
 	admittedBy *reservationVersion // set while io changes a namespace that has reservations
+	fusion     *fusion             // nil until it is first part of a fused pair
 	abandon    func()              // set while a proxy has the command
 
 	flushing uint32      // the NSID that a flush of all namespaces has reached, or zero
@@ -53,6 +54,7 @@ const (
 	phaseIdle    phase = iota // the transport
 	phaseRunning              // this package, or a disk
 	phaseEvent                // the controller, until it has an event
+	phaseFused                // the Write that it is fused with
 )
 
 // Data is the command's accel sequence, for Transport.Map.
@@ -71,6 +73,8 @@ func (r *Request) Cancel() {
 	case r.phase == phaseEvent:
 		r.queue.controller.unpark(r)
 		r.finish(nvme.AbortRequested)
+	case r.phase == phaseFused:
+		r.fusion.partner.Cancel()
 	case r.abandon != nil:
 		r.abandon()
 		r.abandon = nil

@@ -21,6 +21,9 @@ type Command struct {
 	// TakeFirst copies all of a write's data to a bounce buffer before its command is sent. Then the connection
 	// survives even if the write's memory is unmapped.
 	TakeFirst bool
+	// First is the command before this one, if this one has nvme.FlagsFuseSecond. Only a Share takes such a pair.
+	// Each gets its own Done. Abandon withdraws both or does nothing, so their data must last until then.
+	First *Command
 	// Done receives the result. Bind it once, not for each I/O.
 	Done func(Result)
 	// Sent is set to the poller's time when the command gets its id, and so stops waiting for the queue.

@@ -89,8 +89,8 @@ func (g *Group) admitWaiting() {
 			following := s.waitingNode.Next()
 			if s.inFlight.Len() > level || g.admitOne(s) {
 				next = min(next, s.inFlight.Len())
-			} else if g.crowded && !s.slow && g.full() {
-				return
+			} else if g.crowded && !s.slow && g.full(s.waiting.Front()) {
+				return // Others would take every id that comes free, and a fused pair needs two.
 			}
 			s = following
 		}
@@ -115,9 +115,14 @@ func (g *Group) admitOne(s *Share) bool {
 	return s.waiting.Len() > 0
 }
 
-func (g *Group) full() bool {
+// full reports whether no queue has room for c, which may be nil.
+func (g *Group) full(c *Command) bool {
+	depth := g.depth
+	if c != nil {
+		depth -= c.companions()
+	}
 	for _, q := range g.queues {
-		if q.outstanding < g.depth {
+		if q.outstanding < depth {
 			return false
 		}
 	}

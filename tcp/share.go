@@ -63,7 +63,14 @@ func (s *Share) Abandon(c *Command) (withdrawn bool) {
 		}
 		return true
 	}
-	if withdrawn = c.share == s && c.queue.Abandon(c); withdrawn {
+	switch {
+	case c.share != s:
+	case c.companions() > 0:
+		withdrawn = c.queue.abandonPair(c)
+	default:
+		withdrawn = c.queue.Abandon(c)
+	}
+	if withdrawn {
 		s.release(c)
 	}
 	return withdrawn
@@ -72,16 +79,17 @@ func (s *Share) Abandon(c *Command) (withdrawn bool) {
 // placeFor returns the queue that may take c now, or nil.
 func (s *Share) placeFor(c *Command) *Queue {
 	g := s.group
+	depth := g.depth - c.companions()
 	switch {
 	case g.failed != nil:
 		return g.failed // It completes the command as not sent.
 	case s.atLimit(c):
 		return nil
-	case !s.slow && g.home.outstanding < g.depth:
+	case !s.slow && g.home.outstanding < depth:
 		return g.home
 	}
 	for _, q := range g.queues {
-		if q != g.home && q.outstanding < g.depth {
+		if q != g.home && q.outstanding < depth {
 			return q
 		}
 	}
@@ -101,6 +109,9 @@ func (s *Share) admit(c *Command, q *Queue) {
 	s.inFlight.Push(&c.shareNode, c)
 	if s.slow {
 		c.markSlow()
+	}
+	if c.companions() > 0 {
+		q.Submit(c.First)
 	}
 	q.Submit(c)
 }

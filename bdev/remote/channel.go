@@ -24,6 +24,7 @@ type pollGroup struct {
 	freeChildren freeList[childRequest]
 	freeBatches  freeList[flushBatch]
 	freeTimers   freeList[fenceTimer]
+	freePairs    freeList[pair]
 
 	resume func()
 	woken  atomic.Bool
@@ -115,6 +116,10 @@ func (c *channel) Submit(r *bdev.Request) {
 		c.fenceReplay(reachOf(r))
 	} else if r.Replayed && r.Op.Modifies() {
 		c.fenceReplay(t.remaining())
+		if r.Op == bdev.OpCompareAndWrite {
+			t.finish(bdev.UnknownFate)
+			return
+		}
 	}
 	if r.Op == bdev.OpFlush {
 		t.debtsReported = v.flushDebts.reported.Load()

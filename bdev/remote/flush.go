@@ -3,6 +3,7 @@ package remote
 import (
 	"sync/atomic"
 
+	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/internal/list"
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/tcp"
@@ -221,9 +222,12 @@ func (b *flushBatch) end(result tcp.Result) {
 	c.batches.Remove(&b.node)
 	for t := b.writes.Pop(); t != nil; t = b.writes.Pop() {
 		t.batch = nil
-		if succeeded(result) {
+		switch {
+		case succeeded(result):
 			t.finish(nvme.Success)
-		} else {
+		case t.pair != nil: // It has run, and the controller may or may not have kept it.
+			t.finish(bdev.UnknownFate)
+		default:
 			t.startOver()
 			t.recover(b.route, result)
 		}

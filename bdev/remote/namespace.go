@@ -20,18 +20,19 @@ func refused(err error) bool { return errors.As(err, new(nvme.StatusError)) }
 
 // namespace is what Identify says of an active namespace.
 type namespace struct {
-	nsid       uint32
-	nguid      [16]byte
-	uuid       [16]byte
-	eui64      [8]byte
-	format     nvme.LBAFormat
-	blocks     uint64
-	anaGroup   uint32
-	readOnly   bool
-	shared     bool // other controllers may have it too
-	commandSet uint8
-	rescap     uint8
-	geometry   bdev.Geometry
+	nsid        uint32
+	nguid       [16]byte
+	uuid        [16]byte
+	eui64       [8]byte
+	format      nvme.LBAFormat
+	blocks      uint64
+	anaGroup    uint32
+	readOnly    bool
+	shared      bool // other controllers may have it too
+	commandSet  uint8
+	rescap      uint8
+	geometry    bdev.Geometry
+	fusedBlocks uint32
 }
 
 // nsattrWriteProtected is a bit of NSATTR (NVMe 1.4, 5.15.2.1).
@@ -59,7 +60,7 @@ func identifyNamespace(ctx context.Context, c *tcp.Controller, nsid uint32) (*na
 	return &namespace{
 		nsid: nsid, nguid: cmp.Or(id.NGUID, ids.NGUID), uuid: ids.UUID, eui64: cmp.Or(id.EUI64, ids.EUI64),
 		format: id.Format(), blocks: id.NSZE, anaGroup: id.ANAGRPID, readOnly: id.NSATTR&nsattrWriteProtected != 0,
-		geometry: geometryOf(id, c.Info()), commandSet: ids.CommandSet, rescap: id.RESCAP,
+		geometry: geometryOf(id, c.Info()), commandSet: ids.CommandSet, rescap: id.RESCAP, fusedBlocks: fusedBlocksOf(id, c.Info()),
 		shared: id.NMIC&nmicShared != 0 && c.Info().Identify.CMIC&cmicManyControllers != 0,
 	}, nil
 }

@@ -281,7 +281,7 @@ func (sc *scanner) apply(i *validation) {
 	if i.namespace != nil {
 		if vp.route == nil {
 			vp.route = sc.session.newRoute(i.namespace.nsid, v.blockBytes)
-			vp.route.limits = newCommandLimits(sc.limits, v.blockBytes)
+			vp.route.limits, vp.route.fusedBlocks = newCommandLimits(sc.limits, v.blockBytes), i.namespace.fusedBlocks
 			if vp.route.rescap = i.namespace.rescap; v.keeper != nil {
 				vp.route.unconfirmed.Store(1)
 			}

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// unknownFate answers a reservation command that may have run. DNR keeps the host's driver from repeating it.
-	unknownFate = nvme.InternalError | nvme.DoNotRetry
+	// unknownFate answers a reservation command that may have run.
+	unknownFate = bdev.UnknownFate
 	// routeCheckInterval is how often a reservation command that has not been sent looks for a route.
 	routeCheckInterval = 20 * time.Millisecond
 )

@@ -159,6 +159,7 @@ func (c *simConn) connect(command *nvme.Command, wire []byte) (nvme.Status, uint
 	controller.identity = nvme.IdentifyController{
 		OAES: nvme.NoticeNamespaceChanged | nvme.NoticeANAChanged | nvme.NoticeDiscoveryChanged,
 		ONCS: nvme.ONCSWriteZeroes | nvme.ONCSDatasetManagement | nvme.ONCSReservations, VWC: vwcPresent,
+		FUSES: nvme.FUSESCompareAndWrite, ACWU: simFusedBlocks - 1,
 		IOCCSZ: (nvme.CommandBytes + 4096) / 16, NN: 0xfffffffe, NANAGRPID: 0xfffffffe, ANATT: 4,
 	}
 	copy(controller.identity.SUBNQN[:], name)

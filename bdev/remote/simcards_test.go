@@ -129,7 +129,7 @@ func (r *rivalry) issueSome(c *rivalCard) {
 }
 
 func (r *rivalry) issue(c *rivalCard, op bdev.Op, lba uint64, version uint32) *simRequest {
-	request, least := &simRequest{newIO(op, lba, 1).on(r.random.IntN(len(r.pollers))), version}, r.acked[lba]
+	request, least := &simRequest{hostIO: newIO(op, lba, 1).on(r.random.IntN(len(r.pollers))), version: version}, r.acked[lba]
 	copy(request.memory.Bytes, blockContents(lba, version))
 	request.then = func() {
 		r.note("op %d on block %d, version %#x: %v", op, lba, version, request.status)

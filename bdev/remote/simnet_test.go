@@ -38,6 +38,7 @@ type simConn struct {
 	controller *simController
 	qid        uint16
 	writes     map[uint16]*simCommand // waiting for data
+	unpaired   *simCommand
 }
 
 func (w *world) dial(ctx context.Context, _, address string) (net.Conn, error) {

@@ -15,6 +15,9 @@ type simCommand struct {
 	conn *simConn
 	data []byte
 
+	partner  *simCommand // in a fused pair
+	complete bool        // it has all its data
+
 	// What will become of it.
 	delay              time.Duration // before it runs, unless its controller is dead by then
 	status             nvme.Status   // other than success: it fails without running
@@ -66,6 +69,7 @@ func (c *simConn) receive() bool {
 }
 
 func (c *simConn) dispatch(command *simCommand) {
+	c.pairUp(command)
 	switch size := command.SGL().Length; {
 	case c.controller == nil:
 		status, result := c.connect(&command.Command, command.data)
@@ -91,6 +95,11 @@ func (c *simConn) schedule(command *simCommand) {
 		c.world.t.Fatalf("a command of %d bytes is over the limit of %s", size, c.port.address)
 	}
 	delete(c.writes, command.CID)
+	if command.complete = true; command.Fuse() != 0 {
+		if command = command.wholePair(); command == nil {
+			return
+		}
+	}
 	c.port.io = append(c.port.io, command.Command)
 	if c.port.intercept != nil {
 		c.port.intercept(command)
@@ -119,6 +128,8 @@ func (command *simCommand) run() {
 		command.status = nvme.TransientTransportError
 	case command.Opcode >= nvme.OpReservationRegister:
 		read = ns.reservations.execute(command)
+	case command.partner != nil:
+		command.compareAndWrite(ns)
 	default:
 		read = command.access(ns)
 	}
@@ -127,6 +138,10 @@ func (command *simCommand) run() {
 		return
 	}
 	c.world.whenHeard(c.port, func() {
+		if command.partner != nil {
+			command.answerPair()
+			return
+		}
 		c.sendData(command.CID, read, command.corrupt)
 		c.respond(command.CID, command.status, 0)
 	})

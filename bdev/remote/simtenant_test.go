@@ -40,6 +40,7 @@ type tenant struct {
 type simRequest struct {
 	*hostIO
 	version uint32
+	expects []uint32 // the versions that a Compare and Write compares with
 }
 
 // addTenant attaches another namespace of the one subsystem, so all tenants share their connections.
@@ -117,7 +118,10 @@ func (n *tenant) count() {
 
 // request submits something that overlaps no pending request, as a file system would.
 func (n *tenant) request() {
-	ops := []bdev.Op{bdev.OpRead, bdev.OpRead, bdev.OpRead, bdev.OpWrite, bdev.OpWrite, bdev.OpWrite, bdev.OpFlush, bdev.OpDeallocate, bdev.OpWriteZeroes}
+	ops := []bdev.Op{
+		bdev.OpRead, bdev.OpRead, bdev.OpRead, bdev.OpWrite, bdev.OpWrite, bdev.OpWrite, bdev.OpFlush, bdev.OpDeallocate, bdev.OpWriteZeroes,
+		bdev.OpCompareAndWrite,
+	}
 	op := ops[n.random.IntN(len(ops))]
 	if op == bdev.OpFlush || op == bdev.OpWriteZeroes && n.encrypted {
 		n.issue(bdev.OpFlush, 0, 0, 0)
@@ -125,6 +129,9 @@ func (n *tenant) request() {
 	}
 	for range 10 {
 		blocks := uint32(1 + n.random.IntN(1+n.random.IntN(40)))
+		if op == bdev.OpCompareAndWrite {
+			blocks = min(blocks, simFusedBlocks)
+		}
 		lba := n.random.Uint64N(simBlocks - uint64(blocks) + 1)
 		if !slices.ContainsFunc(n.requests, func(r *simRequest) bool { return r.LBA < lba+uint64(blocks) && lba < r.LBA+uint64(r.Blocks) }) {
 			n.issue(op, lba, blocks, 0)
@@ -135,13 +142,17 @@ func (n *tenant) request() {
 
 // issue submits a request. A write gets a new version unless it is given one.
 func (n *tenant) issue(op bdev.Op, lba uint64, blocks, version uint32) *simRequest {
-	r := &simRequest{newIO(op, lba, blocks).on(n.random.IntN(len(n.pollers))), version}
-	if op == bdev.OpWrite && version == 0 {
+	r := &simRequest{hostIO: newIO(op, lba, blocks).on(n.random.IntN(len(n.pollers))), version: version}
+	hasData := op == bdev.OpWrite || op == bdev.OpCompareAndWrite
+	if hasData && version == 0 {
 		n.version++
 		r.version = n.version
 	}
+	if op == bdev.OpCompareAndWrite {
+		n.chooseExpected(r, version != 0)
+	}
 	for i := range uint64(blocks) {
-		if op == bdev.OpWrite {
+		if hasData {
 			copy(r.memory.Bytes[i*blockBytes:], blockContents(lba+i, r.version))
 		}
 		if op.Modifies() {
@@ -166,10 +177,13 @@ const poison = 0xdb
 func (n *tenant) completed(r *simRequest) {
 	n.note("tenant %d completes op %d, blocks %d+%d: %v", n.number, r.Op, r.LBA, r.Blocks, r.status)
 	n.requests = without(n.requests, r)
-	if r.status.IsPathError() || r.took > DefaultIOTimeout+tick {
+	if r.status.IsPathError() || r.took > DefaultIOTimeout+expiryInterval+tick {
 		n.violated("the host saw %v after %v", r.status, r.took)
 	}
-	if n.mustProgress && (r.status != nvme.Success || r.took > healthyLatency) {
+	if r.Op == bdev.OpCompareAndWrite {
+		n.checkPair(r)
+	}
+	if n.mustProgress && (r.status != nvme.Success && r.status.Code() != nvme.CompareFailure || r.took > healthyLatency) {
 		n.violated("progress: a healthy tenant saw %v after %v", r.status, r.took)
 	}
 	if r.status == nvme.Success {

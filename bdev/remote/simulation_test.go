@@ -57,9 +57,10 @@ type simulation struct {
 
 // outcome is what a run found.
 type outcome struct {
-	violation string
-	trace     uint32 // a digest of every event
-	succeeded int
+	violation        string
+	trace            uint32 // a digest of every event
+	succeeded        int
+	swapped, doubted int // Compare and Writes that succeeded, and those of unknown fate
 	Counters
 }
 
@@ -228,13 +229,15 @@ func checkSeeds(t *testing.T, count int, newDriver driverMaker) {
 			t.Fatal(result.violation)
 		}
 		total.succeeded += result.succeeded
+		total.swapped, total.doubted = total.swapped+result.swapped, total.doubted+result.doubted
 		total.FencedWrites += result.FencedWrites
 		total.DigestErrors += result.DigestErrors
 		total.Retries += result.Retries
 	}
 	t.Logf("%d seeds: %d requests succeeded, %d retries, %d fenced writes, %d bad digests",
 		end-first, total.succeeded, total.Retries, total.FencedWrites, total.DigestErrors)
-	if total.succeeded < (end-first)*simRequests/2 || total.FencedWrites == 0 || total.DigestErrors == 0 {
+	t.Logf("%d fused pairs succeeded, and %d had an unknown fate", total.swapped, total.doubted)
+	if total.succeeded < (end-first)*simRequests/2 || total.swapped == 0 || total.FencedWrites == 0 || total.DigestErrors == 0 {
 		t.Fatal("the simulation exercised too little")
 	}
 }

@@ -324,17 +324,18 @@ func (w *world) open(v *Volume, top bdev.Device) *drive {
 // hostIO is one request, with its memory and its outcome.
 type hostIO struct {
 	bdev.Request
-	poller int
-	memory accel.Region
-	done   bool
-	status nvme.Status
-	took   time.Duration
-	then   func()
+	poller   int
+	memory   accel.Region
+	expected accel.Region // of a Compare and Write
+	done     bool
+	status   nvme.Status
+	took     time.Duration
+	then     func()
 }
 
 func newIO(op bdev.Op, lba uint64, blocks uint32) *hostIO {
 	io := &hostIO{Request: bdev.Request{Op: op, LBA: lba, Blocks: blocks}}
-	if op == bdev.OpRead || op == bdev.OpWrite {
+	if op == bdev.OpRead || op == bdev.OpWrite || op == bdev.OpCompareAndWrite {
 		io.memory.Bytes = make([]byte, blocks*blockBytes)
 	}
 	return io
@@ -369,6 +370,11 @@ func (d *drive) submit(io *hostIO) *hostIO {
 	if io.memory.Bytes != nil {
 		io.Data.Begin(p.Accel(), len(io.memory.Bytes))
 		io.Data.AppendCopy(&io.memory)
+	}
+	if io.Op == bdev.OpCompareAndWrite {
+		io.Comparison = new(bdev.Comparison)
+		io.Comparison.Expected.Begin(p.Accel(), len(io.memory.Bytes))
+		io.Comparison.Expected.AppendCopy(&io.expected)
 	}
 	p.Post(func() { d.channels[io.poller].Submit(&io.Request) })
 	return io

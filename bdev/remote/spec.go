@@ -213,13 +213,14 @@ type Identity struct {
 	ReservationCapabilities uint8 `json:"rescap,omitempty"`
 
 	// The rest is as last seen.
-	NSID        uint32        `json:"nsid"`
-	Blocks      uint64        `json:"blocks"`
-	Geometry    bdev.Geometry `json:"geometry,omitzero"`
-	ReadOnly    bool          `json:"read_only"`
-	WriteCache  bool          `json:"write_cache"`
-	WriteZeroes bool          `json:"write_zeroes"`
-	Deallocate  bool          `json:"deallocate"`
-	FenceTime   time.Duration `json:"fence_time"` // the longest of any path
-	Discovered  []Endpoint    `json:"discovered"` // tried while discovery is down
+	NSID            uint32        `json:"nsid"`
+	Blocks          uint64        `json:"blocks"`
+	Geometry        bdev.Geometry `json:"geometry,omitzero"`
+	ReadOnly        bool          `json:"read_only"`
+	WriteCache      bool          `json:"write_cache"`
+	WriteZeroes     bool          `json:"write_zeroes"`
+	Deallocate      bool          `json:"deallocate"`
+	CompareAndWrite uint32        `json:"compare_and_write,omitempty"` // as in bdev.Info
+	FenceTime       time.Duration `json:"fence_time"`                  // the longest of any path
+	Discovered      []Endpoint    `json:"discovered"`                  // tried while discovery is down
 }

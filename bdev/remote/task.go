@@ -18,6 +18,7 @@ var zeroes = accel.Region{Bytes: make([]byte, bdev.MaxTransferBytes)}
 // many as the path needs. If the request is cancelled, the task lives until its command in flight ends.
 type task struct {
 	progress
+	pair       *pair // set for a Compare and Write
 	command    tcp.Command
 	node       list.Node[task] // in the channel's tasks
 	batchNode  list.Node[task]
@@ -95,6 +96,8 @@ func (t *task) advance() {
 	switch {
 	case to == nil:
 		c.park(r)
+	case r.Op == bdev.OpCompareAndWrite:
+		t.advancePair(to)
 	case r.Op == bdev.OpDeallocate && !to.session.deallocate:
 		t.finish(nvme.Success) // Deallocation is advisory (NVMe 1.4, 6.7).
 	case r.Op > bdev.OpFlush && !to.limitsFor(r.Op).allow(t.extents()):
@@ -256,6 +259,9 @@ func (t *task) cancel(status nvme.Status) {
 			t.fence = c.volume.raiseFence(t.child)
 		}
 	}
+	if t.pair != nil {
+		status = t.cancelPair(status)
+	}
 	t.finish(status)
 }
 
@@ -279,6 +285,9 @@ func (t *task) finish(status nvme.Status) {
 
 func (t *task) release() {
 	t.checkIdle()
+	if t.pair != nil {
+		t.releasePair()
+	}
 	g := t.channel.pollGroup
 	t.channel, t.command.Data, t.cachedOn = nil, nil, nil
 	g.freeTasks.put(t)

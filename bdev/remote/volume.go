@@ -209,7 +209,7 @@ func (v *Volume) publish() {
 	info := bdev.Info{
 		BlockBytes: id.BlockBytes, Blocks: id.Blocks, Geometry: id.Geometry, ReadOnly: id.ReadOnly,
 		WriteCache: id.WriteCache && !v.spec.WriteThrough, WriteZeroes: id.WriteZeroes, Deallocate: id.Deallocate,
-		DeallocateExtents: id.Deallocate,
+		DeallocateExtents: id.Deallocate, CompareAndWrite: id.CompareAndWrite,
 	}
 	var routes []*route
 	for _, vp := range slices.Concat(v.volumePaths, v.retired) {

@@ -54,6 +54,10 @@ func (d *LUKSDevice) Info() bdev.Info {
 	info := d.below.Info()
 	info.BlockBytes, info.Blocks = d.blockBytes, (info.Blocks-min(d.firstLBA, info.Blocks))/uint64(d.scale)
 	info.WriteZeroes, info.DeallocateExtents, info.Geometry = false, false, bdev.Geometry{}
+	info.CompareAndWrite = min(info.CompareAndWrite/d.scale, 1) // Two blocks may be under two keys.
+	if d.layout.Compressed {                                    // Equal blocks need not be stored alike, so the target cannot compare them.
+		info.CompareAndWrite = 0
+	}
 	return info
 }
 
@@ -118,6 +122,9 @@ func (c *luksChannel) sendPart(t *relay) {
 		child.Data.AppendCompressAndEncrypt(&cipher)
 	case r.Op == bdev.OpWrite:
 		child.Data.AppendEncrypt(&cipher)
+	case r.Op == bdev.OpCompareAndWrite:
+		child.Data.AppendEncrypt(&cipher)
+		child.Comparison.Expected.AppendEncrypt(&cipher)
 	}
 	t.doneBlocks += blocks
 	c.below.Submit(child)

@@ -30,10 +30,12 @@ func (m *Mirror) Rewind(lba uint64) {
 	}
 }
 
-// Info offers only what both devices can do.
+// Info offers only what both devices can do. A Compare and Write is the source's to decide, and is isolated, or the
+// destination could get its write before the one whose data it found.
 func (m *Mirror) Info() bdev.Info {
 	info, other := m.source.Info(), m.destination.Info()
 	info.WriteZeroes, info.Deallocate, info.DeallocateExtents = info.WriteZeroes && other.WriteZeroes, info.Deallocate && other.Deallocate, false
+	info.IsolateCompareAndWrite = true
 	return info
 }
 
@@ -75,15 +77,18 @@ func (c *mirrorChannel) sideDone(t *relay, status nvme.Status) {
 			m.Rewind(0)
 		}
 		c.finish(t, nvme.Success)
-	case !carriesFence(r) && (!r.Op.Modifies() || r.LBA >= m.copied.Load()):
+	case !carriesFence(r) && (!r.Op.Modifies() || r.LBA >= m.copied.Load()), status.Code() == nvme.CompareFailure:
 		c.finish(t, status)
-	case status != nvme.Success || t.cancelled || r.LBA+uint64(r.Blocks) > m.destination.Info().Blocks:
+	case status != nvme.Success || t.cancelled || r.LBA+uint64(r.Blocks) > m.destination.Info().Blocks,
+		r.Op == bdev.OpCompareAndWrite && !r.Comparison.Isolated: // It was on its way when the move began.
 		m.Rewind(r.LBA)
 		c.finish(t, status)
 	default:
 		// The host's flushes go to the source alone, so the copy is made durable now. It gets half of the time left.
 		child := t.prepare(c.destination, r.Blocks, c.blockBytes)
-		child.FUA = true
+		if child.FUA = true; child.Op == bdev.OpCompareAndWrite {
+			child.Op = bdev.OpWrite
+		}
 		if now := c.poller.Now(); r.Deadline != 0 {
 			child.Deadline = now + max((r.Deadline-now)/2, time.Millisecond)
 		}

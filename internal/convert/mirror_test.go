@@ -2,6 +2,7 @@ package convert
 
 import (
 	"context"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -60,5 +61,31 @@ func TestMoveDoesNotSwitchFromASourceThatWasTakenOver(t *testing.T) {
 	defer disk.Close()
 	if switched, err := NewMove(disk, mirror, p, time.Time{}, false).Switch(t.Context(), func() error { return nil }); switched || err == nil {
 		t.Errorf("switched: %v, with the error %v", switched, err)
+	}
+}
+
+func TestOnlyAnIsolatedCompareAndWriteThatSucceedsIsMirrored(t *testing.T) {
+	p := pollertest.Start(t, 1)[0]
+	for _, test := range []struct {
+		atSource nvme.Status
+		isolated bool
+		writes   int
+		copied   uint64
+	}{
+		{nvme.Success, true, 1, 8}, {nvme.CompareFailure, true, 0, 8}, {bdev.UnknownFate, true, 0, 3}, {nvme.Success, false, 0, 3},
+	} {
+		var ops []bdev.Op
+		mirror := copiedMirror(func(*bdev.Request) nvme.Status { return test.atSource }, func(r *bdev.Request) nvme.Status {
+			ops = append(ops, r.Op)
+			return nvme.Success
+		})
+		p.Call(func() {
+			r := &bdev.Request{Op: bdev.OpCompareAndWrite, LBA: 3, Blocks: 1, Comparison: &bdev.Comparison{Isolated: test.isolated}, Done: func(nvme.Status) {}}
+			r.Data.Begin(p.Accel(), sector)
+			mirror.Open(p).Submit(r)
+		})
+		if !slices.Equal(ops, slices.Repeat([]bdev.Op{bdev.OpWrite}, test.writes)) || mirror.copied.Load() != test.copied {
+			t.Errorf("%+v: the destination got %v, and %d blocks count as copied", test, ops, mirror.copied.Load())
+		}
 	}
 }

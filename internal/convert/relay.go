@@ -56,7 +56,8 @@ func (t *relay) prepare(below bdev.Channel, blocks uint32, blockBytes int) *bdev
 	r, c := t.parent, &t.child
 	c.Op, c.FUA, c.Replayed, c.Unbounded, c.Deadline = r.Op, r.FUA, r.Replayed, r.Unbounded, r.Deadline
 	c.LBA, c.Blocks, c.Reach, c.AtTarget, t.below = r.LBA+uint64(t.doneBlocks), blocks, r.Reach, 0, below
-	if r.Op == bdev.OpRead || r.Op == bdev.OpWrite {
+	if r.Op == bdev.OpRead || r.Op == bdev.OpWrite || r.Op == bdev.OpCompareAndWrite {
+		c.Comparison = r.Comparison
 		c.Data.BeginSlice(&r.Data, int(t.doneBlocks)*blockBytes, int(blocks)*blockBytes)
 	}
 	return c

@@ -52,6 +52,9 @@ func (l *List[T]) Push(n *Node[T], item *T) {
 	l.length++
 }
 
+// Contains reports whether n is in this list.
+func (l *List[T]) Contains(n *Node[T]) bool { return n.list == l }
+
 // Remove takes out the item whose node is n, and reports whether it was in this list.
 func (l *List[T]) Remove(n *Node[T]) bool {
 	if n.list != l {

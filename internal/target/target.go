@@ -95,7 +95,7 @@ func (t *Target) add(nsid uint32, ns Namespace) error {
 	info := device.Info()
 	ns.Bytes, ns.BlockBytes = info.Blocks*uint64(info.BlockBytes), info.BlockBytes
 	t.Namespaces = append(t.Namespaces, ns)
-	return t.Subsystem.AddDisk(nsid, ns.UUID, bdev.NewDisk(device, bdev.DiskOptions{ReadOnly: ns.ReadOnly}))
+	return t.Subsystem.AddDisk(nsid, ns.UUID, bdev.NewDisk(device, bdev.DiskOptions{ReadOnly: ns.ReadOnly, SoleWriter: true}))
 }
 
 func (t *Target) serve(config Config) (err error) {

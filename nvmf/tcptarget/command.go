@@ -23,6 +23,7 @@ const (
 	stageStarved         // waiting for a buffer
 	stageAsking          // its R2T is waiting for a batch
 	stageReceiving       // waiting for H2CData
+	stagePairing         // waiting for the other command of a fused pair
 	stageExecuting
 	stageAnswering
 )
@@ -44,6 +45,9 @@ type command struct {
 	damaged   bool
 	sendsData bool
 	dropped   bool // by a reset: the host gets no response
+
+	fused   bool     // it is to run as part of a fused pair
+	partner *command // the other part, once its capsule has come
 }
 
 func (c *connection) newCommand() *command {
@@ -75,11 +79,16 @@ func (c *connection) takeCommand(wire, inCapsule []byte, intact bool) error {
 
 	sgl := m.Command.SGL()
 	m.sglStatus = m.checkSGL(sgl, len(inCapsule))
+	if c.unpaired != nil || m.Command.Fuse() != 0 {
+		c.pairUp(m)
+	}
 	switch {
 	case m.sglStatus != nvme.Success || m.damaged:
 		m.execute()
 	case sgl.Type == nvme.SGLInCapsule:
 		m.executeInPlace(inCapsule[sgl.Address:][:sgl.Length])
+	case m.fused:
+		m.askForFusedData()
 	case len(c.starved) > 0 || !m.takeBuffer():
 		m.stage = stageStarved
 		c.starved = append(c.starved, m)
@@ -166,6 +175,10 @@ func (m *command) executeInPlace(data []byte) {
 }
 
 func (m *command) execute() {
+	if m.fused {
+		m.awaitPartner()
+		return
+	}
 	c := m.connection
 	m.stage = stageExecuting
 	c.executing++

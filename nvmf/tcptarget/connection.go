@@ -63,6 +63,7 @@ type connection struct {
 	commands  []*command // by transfer tag
 	free      []*command
 	starved   []*command // waiting for a buffer
+	unpaired  *command   // the last to come, if it opens a fused pair
 	buffers   buffers
 	executing int
 }

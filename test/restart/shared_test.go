@@ -15,6 +15,8 @@ import (
 	"github.com/npid-project/npid/test/internal/rig"
 )
 
+const endlessFence = "fabric: {defaults: {keep_alive_timeout: 1m, admin_timeout: 1m, command_timeout: 1m}}"
+
 // sharers is two hosts of one card and one volume. The first reaches it through a relay. No fence ends by time.
 type sharers struct {
 	daemon      *rig.Daemon
@@ -28,7 +30,7 @@ func startSharers(t *testing.T) *sharers {
 	t.Helper()
 	remote := rig.StartTarget(t, 1)
 	s := &sharers{volumeID: remote.VolumeIDs[0], relay: rig.StartRelay(t, remote.Address)}
-	s.daemon = rig.StartDaemon(t, rig.Options{Supervised: true, Config: "fabric: {defaults: {keep_alive_timeout: 1m, admin_timeout: 1m, command_timeout: 1m}}"})
+	s.daemon = rig.StartDaemon(t, rig.Options{Supervised: true, Config: endlessFence})
 	for i, address := range []string{s.relay.Address, remote.Address} {
 		device, spec := s.daemon.CreateDevice(t, rig.Function(i)), rig.Volume(s.volumeID)
 		spec.Shared, spec.Connection = true, &npidv1.Connection{Subnqn: target.DefaultNQN, Paths: []string{address}}

@@ -22,6 +22,8 @@ const spdkConfig = `{"subsystems": [
  {"method": "nvmf_create_transport", "params": {"trtype": "TCP"}},
  {"method": "nvmf_create_subsystem", "params": {"nqn": %[2]q, "allow_any_host": true}},
  {"method": "nvmf_subsystem_add_ns", "params": {"nqn": %[2]q, "namespace": {"bdev_name": "disk", "ptpl_file": %[3]q}}},
+ {"method": "nvmf_subsystem_add_listener", "params": {"nqn": "nqn.2014-08.org.nvmexpress.discovery",
+  "listen_address": {"trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": %[4]q}}},
  {"method": "nvmf_subsystem_add_listener", "params": {"nqn": %[2]q,
   "listen_address": {"trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": %[4]q}}}]}]}`
 
@@ -49,6 +51,11 @@ func startSPDK(t *testing.T) (address, id, persisted string) {
 		return err == nil && conn.Close() == nil
 	})
 	return address, id, persisted
+}
+
+func TestSPDKLosesNoUpdateOfTwoCards(t *testing.T) {
+	address, id, _ := startSPDK(t)
+	raceTwoCards(t, address, id)
 }
 
 func TestSPDKStopsOldWritesToAnExclusiveVolume(t *testing.T) {

@@ -53,7 +53,7 @@ func (d *Device) Subsystem() (*nvmf.Subsystem, error) {
 	if err != nil {
 		return nil, err
 	}
-	return s, s.AddNamespace(1, [16]byte{1}, d)
+	return s, s.AddDisk(1, [16]byte{1}, bdev.NewDisk(d, bdev.DiskOptions{SoleWriter: true}))
 }
 
 // Stall makes requests wait until Release.
