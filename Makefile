@@ -29,7 +29,7 @@ DATA_PATH := ./accel/... ./bdev/... ./crypto/... ./handover ./hostmem ./npi/... 
 SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
 SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
 # These do not fit in CI's half hour.
-LONG_LAB_TESTS := ^Test(GuestKeepsItsDiskWhileTheDaemonIsAway|Driver|GuestIOMMU|VirtioMem|UpdateUnderLinux|ExportWipeAndApplyUnderLinux|OPI|PackageUnderSystemd|Ublk|Migration|LinuxBootsFromVirtio|RestartsUnderLinux|SharedVolumeUnderLinux|CompressOnVDO)$$
+LONG_LAB_TESTS := ^Test(GuestKeepsItsDiskWhileTheDaemonIsAway|Driver|GuestIOMMU|VirtioMem|UpdateUnderLinux|ExportWipeAndApplyUnderLinux|OPI|PackageUnderSystemd|Ublk|Migration|MigrationOfAnExclusiveVolume|LinuxBootsFromVirtio|RestartsUnderLinux|SharedVolumeUnderLinux|CompressOnVDO)$$
 
 .PHONY: build prebuilt-tools grpcurl vault precompile test test-race test-arm64 test-purego test-lookaside test-invariants test-compat test-system test-lab test-lab-long lint generate check-generated fuzz bench packages clean
 

@@ -8,6 +8,8 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/npid-project/npid/handover"
+	"github.com/npid-project/npid/internal/control/config"
+	"github.com/npid-project/npid/internal/control/qmp/qmptest"
 	"github.com/npid-project/npid/internal/daemon/daemontest"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
@@ -90,4 +92,58 @@ func TestHeldVolumesWaitForTheOperator(t *testing.T) {
 	r.Config.Volumes.Hold = true // It must take no disk from a host that stays attached.
 	r.Restart()
 	daemontest.Must(t, disk.ReadAt(t.Context(), make([]byte, 4096), 0))
+}
+
+// startRival returns a card with an exclusive volume, a check that it still has it, and another card that is not started.
+func startRival(t *testing.T) (holder *daemontest.Rig, stillWrites func(), rival *daemontest.Rig) {
+	t.Helper()
+	holder, rival = daemontest.New(t, 2), daemontest.New(t, 0)
+	rival.IDs, holder.Config.Volumes.Exclusive, rival.Config.Volumes.Exclusive = holder.IDs, true, true
+	disk, err := holder.Host(holder.Start().Create(daemontest.Function(0), holder.Volume(0))).OpenDisk(t.Context(), 0)
+	daemontest.Must(t, err)
+	return holder, func() {
+		t.Helper()
+		daemontest.Must(t, disk.WriteAt(t.Context(), make([]byte, 4096), 0))
+	}, rival
+}
+
+func virtioBlk() *npidv1.DeviceSpec {
+	return &npidv1.DeviceSpec{Kind: &npidv1.DeviceSpec_VirtioBlk{VirtioBlk: new(npidv1.VirtioBlkSpec)}}
+}
+
+func TestAHostThatOnlyReadsAnIncomingVolumeLeavesItWithItsHolder(t *testing.T) {
+	holder, stillWrites, rival := startRival(t)
+	spec := holder.Volume(0)
+	spec.Incoming = true
+	controller := rival.Host(rival.Start().Create(virtioBlk(), spec))
+	disk, err := controller.OpenDisk(t.Context(), 0)
+	daemontest.Must(t, err)
+	daemontest.Must(t, disk.ReadAt(t.Context(), make([]byte, 4096), 0))
+	daemontest.Must(t, controller.Close(t.Context()))
+	stillWrites()
+}
+
+func TestATakeoverWhoseDeviceFailsLeavesTheHolderAlone(t *testing.T) {
+	for name, device := range map[string]*npidv1.DeviceSpec{"NVMe": daemontest.Function(0), "virtio-blk": virtioBlk()} {
+		t.Run(name, func(t *testing.T) {
+			holder, stillWrites, rival := startRival(t)
+			qemu := qmptest.Start(t)
+			rival.Config.QMP = config.QMP{Address: qemu.Address, Buses: []config.Bus{{Name: "a"}}, Timeout: daemontest.Patience}
+			spec := holder.Volume(0)
+			spec.TakeOver = true
+			qemu.RefusePlugs("the slot is taken")
+			_, err := rival.Start().Control.CreateDevice(t.Context(), &npidv1.CreateDeviceRequest{Spec: device, Volume: spec})
+			wantRefusal(t, err, codes.Internal, "the slot is taken")
+			stillWrites()
+
+			qemu.RefusePlugs("")
+			rival.Create(device, spec)
+			rival.Restart()
+			if v := awaitFirstVolume(t, rival, npidv1.VolumeState_VOLUME_STATE_ONLINE); v.GetIncoming() {
+				t.Error("the takeover was not stored")
+			}
+			holder.Restart()
+			awaitFirstVolume(t, holder, npidv1.VolumeState_VOLUME_STATE_LOST)
+		})
+	}
 }

@@ -144,9 +144,6 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 	v := m.newVolume(wanted.id, record)
 	v.intents = m.intents.Create(v.intentsName())
 	undo.add(v.intents.Remove)
-	if err := m.checkBeforeTakeOver(ctx, v, wanted); err != nil {
-		return nil, err
-	}
 	limited, cancel := context.WithTimeout(ctx, m.config.Volumes.AttachTimeout)
 	defer cancel()
 	opened, err := m.parts.Fabric.Attach(limited, wanted.claiming(m.remoteSpec(v, v.record, wanted.connection)))
@@ -160,12 +157,12 @@ func (m *Model) connect(ctx context.Context, wanted *Attachment, undo *rollback)
 		return nil, err
 	}
 	if wanted.luks != nil {
-		return v, m.connectLUKS(ctx, v, opened, wanted)
+		err = m.connectLUKS(ctx, v, opened, wanted)
+	} else if v.stack, err = v.newStack(opened, wanted.credentials); err == nil {
+		err = m.checkContent(ctx, v, wanted)
 	}
-	if v.stack, err = v.newStack(opened, wanted.credentials); err != nil {
-		return nil, err
-	}
-	return v, m.checkContent(ctx, v, wanted)
+	v.pendingTakeOver = wanted.pendingTakeOver()
+	return v, err
 }
 
 func attachErrorKind(ctx context.Context, err error) Kind {

@@ -174,6 +174,9 @@ func (m *Model) install(d *device, record store.Device, fresh *volume, undoDevic
 		}
 		if fresh != nil {
 			if err := m.exposeNew(fresh); err != nil {
+				if _, absent := m.findDevice(d.name); absent != nil && !d.kind.isItsVolume {
+					m.undoPlug(d)
+				}
 				return err
 			}
 		}

@@ -40,7 +40,7 @@ func (m *Model) exclusiveOf(spec *npidv1.VolumeSpec) *remote.Exclusive {
 // claiming adds how an attach is to treat another card's reservation.
 func (a *Attachment) claiming(spec remote.Spec) remote.Spec {
 	if spec.Exclusive != nil {
-		spec.Exclusive.TakeOver, spec.Exclusive.Incoming = a.takeOver, a.incoming
+		spec.Exclusive.TakeOver, spec.Exclusive.Incoming = a.takeOver, a.incoming || a.takeOver // see pendingTakeOver
 	}
 	return spec
 }

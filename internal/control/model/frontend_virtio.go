@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"path/filepath"
 	"slices"
 	"time"
 
 	"github.com/google/uuid"
+	"go.uber.org/zap"
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/internal/control/metrics"
@@ -151,16 +153,42 @@ func (f *virtioFrontEnd) unplug(ctx context.Context) error {
 	return nil
 }
 
-// exposeNew is expose that also plugs in a device which is its volume. QEMU reads the disk's size while it does that.
+// exposeNew is the last step of an attach. It takes the volume over if that was asked for, and exposes it.
 func (m *Model) exposeNew(v *volume) error {
-	if m.expose(v); !v.device.kind.isItsVolume {
-		return nil
+	if v.device.kind.isItsVolume {
+		return m.exposeAndPlug(v)
 	}
-	err := v.device.plug(m.ctx)
-	if err != nil {
-		v.device.front.remove(v.nsid)
+	err := m.takeOverStored(v)
+	if err == nil {
+		m.expose(v)
 	}
 	return err
+}
+
+// exposeAndPlug is for a device which is its volume. QEMU reads the disk's size while it plugs that in.
+func (m *Model) exposeAndPlug(v *volume) error {
+	disk, resume := m.newDisk(v), func() {}
+	if v.pendingTakeOver != nil {
+		resume, _ = disk.Quiesce(context.WithoutCancel(m.ctx), 0, math.MaxUint64) // A new disk has nothing to wait for.
+	}
+	defer resume()
+	m.exposeDisk(v, disk)
+	if err := v.device.plug(m.ctx); err != nil {
+		v.device.front.remove(v.nsid)
+		return err
+	}
+	err := m.takeOverStored(v)
+	if err != nil {
+		v.device.front.remove(v.nsid)
+		m.undoPlug(v.device)
+	}
+	return err
+}
+
+func (m *Model) undoPlug(d *device) {
+	if err := d.unplug(m.ctx); err != nil {
+		m.log.Warn("a device stays in QEMU after a change that failed", zap.Error(err))
+	}
 }
 
 // ReleaseDevice is DeleteDevice that also detaches the volume of a virtio-blk device, once its guest has let go.

@@ -153,7 +153,7 @@ func luksKeys(secrets store.Secrets) (keys luks.Keys) {
 func (m *Model) connectLUKS(ctx context.Context, v *volume, opened *remote.Volume, wanted *Attachment) error {
 	if options := wanted.luks; options.Format {
 		if wanted.pin != "" {
-			return errPinBeforeFormat
+			return Invalidf(keyCheckField, "cannot be known before the volume is formatted")
 		}
 		ctx, cancel := m.headerContext(ctx)
 		defer cancel()

@@ -130,7 +130,10 @@ func (m *Model) beginMove(ctx context.Context, v *volume, wanted *Attachment, st
 	if err != nil {
 		return err
 	}
-	if err := cmp.Or(checkIdle(to), checkWritable(to.record), checkFits(v, to)); err != nil {
+	if err := cmp.Or(checkIdle(to), wanted.checkWritable(to.record), checkFits(v, to)); err != nil {
+		return err
+	}
+	if err := m.takeOver(to); err != nil { // The mirror flushes its destination, so this cannot wait any longer.
 		return err
 	}
 	// The destination's secrets go inside the volume's, so that a new master key wraps them too.

@@ -61,10 +61,7 @@ func (m *Model) beginRekey(ctx context.Context, v *volume, header *luks.Header, 
 // checkResumable is for the attach of a volume whose header shows a rekey. The header does not say whether a daemon
 // still runs it, and two that do destroy the data. Even reading would use the wrong key for some blocks.
 func checkResumable(record store.Volume, wanted *Attachment) error {
-	if wanted.takeOver {
-		record.Remote.Claim.Incoming = false // The rekey starts after the takeover.
-	}
-	if err := checkWritable(record); err != nil {
+	if err := wanted.checkWritable(record); err != nil {
 		return Errorf(FailedPrecondition, "a re-encryption is under way, and cannot go on: %v", err)
 	}
 	if !record.Spec.GetExclusive() && !wanted.luks.ResumeRekey {

@@ -50,12 +50,17 @@ func (v *volume) newStack(opened *remote.Volume, with credentials) (_ *stack, er
 }
 
 // expose tops the stack with a disk, which needs the device's limiter, and gives that to the host.
-func (m *Model) expose(v *volume) {
+func (m *Model) expose(v *volume) { m.exposeDisk(v, m.newDisk(v)) }
+
+func (m *Model) newDisk(v *volume) *bdev.Disk {
 	spec := v.record.Spec
-	disk := bdev.NewDisk(v.stack.data, bdev.DiskOptions{
+	return bdev.NewDisk(v.stack.data, bdev.DiskOptions{
 		ReadOnly: spec.ReadOnly, NoDeallocate: !spec.GetDeallocate(), Limiters: []*bdev.Limiter{v.limiter, v.device.limiter},
 		Timeout: m.config.Volumes.IOTimeout, Reservations: v.stack.remote.Reservations(),
 	})
+}
+
+func (m *Model) exposeDisk(v *volume, disk *bdev.Disk) {
 	m.verifyHeader(v, disk)
 	m.resumeJob(v, disk)
 	if err := v.show(disk); err != nil {

@@ -1,67 +1,68 @@
 package model
 
 import (
-	"cmp"
 	"context"
-	"errors"
 
-	"github.com/npid-project/npid/bdev/remote"
+	"go.uber.org/zap"
+
 	"github.com/npid-project/npid/crypto/luks"
-	"github.com/npid-project/npid/internal/control/config"
+	"github.com/npid-project/npid/internal/control/store"
 )
 
-// checkBeforeTakeOver tries a request's key or passphrase while the holder still has the volume, since a takeover
-// cannot be undone. The attach checks again afterwards, because the holder may write until then.
-func (m *Model) checkBeforeTakeOver(ctx context.Context, v *volume, wanted *Attachment) error {
-	refusesContent := wanted.key != nil && m.config.Volumes.ContentCheck == config.ContentRefuse
-	if !wanted.takeOver || wanted.luks == nil && !refusesContent && !wanted.spec.Compress {
-		return nil
-	}
-	if wanted.luks.GetFormat() && wanted.pin != "" {
-		return errPinBeforeFormat
-	}
-	spec := m.remoteSpec(v, v.record, wanted.connection)
-	spec.Exclusive.Incoming, spec.Changed = true, nil
-	limited, cancel := context.WithTimeout(ctx, m.config.Volumes.AttachTimeout)
-	defer cancel()
-	opened, err := m.parts.Fabric.Attach(limited, spec)
-	if err != nil {
-		return Errorf(attachErrorKind(ctx, err), "attach volume %s: %v", remoteID(wanted.spec), err)
-	}
-	defer func() { _ = opened.Close(m.ctx) }() // It has only read.
-	if err := checkCompressedBlocks(wanted.spec, opened.Info().BlockBytes); err != nil {
-		return err
-	}
-	if wanted.luks != nil {
-		err = m.tryHeader(ctx, v, opened, wanted)
-	} else if refusesContent {
-		trial := m.newVolume(v.id, v.record)
-		trial.stack = &stack{remote: opened}
-		err = m.checkContent(ctx, trial, wanted)
-	}
-	if err != nil && KindOf(err) == Unreachable { // A holder that is not npid may forbid reads.
-		return nil
-	}
-	return err
+// pendingTakeOver is a takeover that an attach has yet to make. It cannot be undone, so the attach first does all
+// else that can fail, with the volume incoming.
+type pendingTakeOver struct {
+	headerKey []byte // what the LUKS2 header gave, while the holder could still change it
 }
 
-var errPinBeforeFormat = Invalidf(keyCheckField, "cannot be known before the volume is formatted")
-
-// tryHeader gives the refusal that connectLUKS would, and writes nothing.
-func (m *Model) tryHeader(ctx context.Context, v *volume, opened *remote.Volume, wanted *Attachment) error {
-	ctx, cancel := m.headerContext(ctx)
-	defer cancel()
-	header, err := luks.Read(ctx, m.storage(v, opened))
-	switch format := wanted.luks.Format; {
-	case format && errors.Is(err, luks.ErrNoHeader):
+func (a *Attachment) pendingTakeOver() *pendingTakeOver {
+	if !a.takeOver {
 		return nil
-	case format && err == nil:
-		err = luks.ErrHasHeader
-	case err == nil:
-		var keys luks.Keys
-		if keys, err = unlockHeader(ctx, header, wanted.secrets.Passphrase); err == nil {
-			err = cmp.Or(checkPin(wanted.pin, checkValue(keys.Key)), checkHeaderCompresses(wanted.spec, header))
-		}
 	}
-	return m.headerError(ctx, v, err)
+	return &pendingTakeOver{headerKey: a.luksKeys.Key}
+}
+
+// checkWritable says whether a job could write the volume once its attach is complete.
+func (a *Attachment) checkWritable(record store.Volume) error {
+	record.Remote.Claim.Incoming = record.Remote.Claim.Incoming && !a.takeOver
+	return checkWritable(record)
+}
+
+// takeOver preempts the volume's holder, if its attach asked for that. No host's I/O may have run yet.
+func (m *Model) takeOver(v *volume) error {
+	pending, opened := v.pendingTakeOver, v.stack.remote
+	if v.pendingTakeOver = nil; pending == nil {
+		return nil
+	}
+	// Not the caller's deadline: the target would finish a preempt that we had walked away from.
+	ctx, cancel := context.WithTimeout(m.ctx, m.config.Volumes.AttachTimeout)
+	defer cancel()
+	if err := opened.TakeOver(ctx); err != nil {
+		return Errorf(attachErrorKind(m.ctx, err), "take volume %s over: %v", remoteID(v.record.Spec), err)
+	}
+	v.record.Remote = opened.Identity()
+	if v.record.LUKS == nil || isRekey(v.record.Job) { // A rekey reads the header again by itself.
+		return nil
+	}
+	return m.withHeader(m.ctx, v, opened, func(ctx context.Context, header *luks.Header) error {
+		right, err := header.HasKey(ctx, pending.headerKey)
+		if err == nil && (!right || header.Layout() != *v.record.LUKS) {
+			return Errorf(FailedPrecondition, "the header of volume %s changed during the takeover; attach it again", remoteID(v.record.Spec))
+		}
+		return err
+	})
+}
+
+// takeOverStored is takeOver for a volume that has been stored as incoming.
+func (m *Model) takeOverStored(v *volume) error {
+	if v.pendingTakeOver == nil {
+		return nil
+	}
+	if err := m.takeOver(v); err != nil {
+		return err
+	}
+	if err := m.storeRecord(v, v.record); err != nil {
+		v.log.Warn("cannot store that the takeover is complete", zap.Error(err))
+	}
+	return nil
 }

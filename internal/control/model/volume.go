@@ -28,7 +28,8 @@ type volume struct {
 	job     *job   // nil without a rekey or move
 	problem error  // why it is locked, or what holds its detach up
 
-	whenReleased *credentials // what a held volume will be opened with, once it has its key
+	pendingTakeOver *pendingTakeOver // only during its attach
+	whenReleased    *credentials     // what a held volume will be opened with, once it has its key
 
 	content       contentFinding
 	headerWarning string // why its stored key is not used

@@ -75,3 +75,14 @@ func TestATakeoverWithTheWrongPassphraseLeavesTheHolderAlone(t *testing.T) {
 	second.expect(attach+"one", 0)
 	second.writeThrough(data)
 }
+
+func TestATakeoverCarriesOnTheHoldersRekey(t *testing.T) {
+	first := newLUKSRig(t)
+	first.expect("volume detach $V1", 0)
+	first.expect(attachLUKS+"one --exclusive", 0)
+	first.expect("volume rekey $V1 --passphrase-file $DIR/one --rate 1", 0)
+	second, attach := first.secondCard(t)
+	second.expect(attach+first.expand("--take-over --luks2 --passphrase-file $DIR/one"), 0)
+	second.await("volume list", 0, "online 1 MiB")
+	second.writeThrough(make([]byte, 4096))
+}
