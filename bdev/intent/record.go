@@ -11,7 +11,7 @@ import (
 )
 
 // Record is one volume's write intents, and implements remote.Intents. Any goroutine may use it. A poller may call
-// Writing, Raise and Settle, which take no lock.
+// Writing, Raise, Settle and SetFlushOwed, which take no lock.
 type Record struct {
 	path  string
 	now   func() int64
@@ -46,6 +46,24 @@ func (r *Record) Settle(id int, left time.Duration) {
 	r.users.Add(1)
 	defer r.users.Add(-1)
 	r.state.Load().Ranges[id].finish(deadline)
+}
+
+// SetFlushOwed records whether the host's next flush must fail.
+func (r *Record) SetFlushOwed(owed bool) {
+	var word uint64
+	if owed {
+		word = 1
+	}
+	r.users.Add(1)
+	defer r.users.Add(-1)
+	atomic.StoreUint64(&r.state.Load().FlushOwed, word)
+}
+
+// FlushOwed returns what this process, or else an earlier one, last set.
+func (r *Record) FlushOwed() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return atomic.LoadUint64(&r.state.Load().FlushOwed) != 0
 }
 
 // Inherited calls fence for each range in which an earlier process's write may still land. It returns for how long

@@ -21,7 +21,8 @@ type state struct {
 	Writing uint64
 	// InFlightUntil is when the writes that earlier processes had in flight can no longer land.
 	InFlightUntil int64
-	_             int64
+	// FlushOwed is 1 while the host has yet to hear of a failure, which its next flush must report.
+	FlushOwed uint64
 
 	Ranges [maxRanges]blockRange
 }
@@ -54,7 +55,7 @@ type restart struct {
 
 // mayStillLand answers "may an old write still land, where, and until when?" with the new process's record.
 func mayStillLand(last state, at restart) state {
-	next := state{Format: format1, Clock: at.clock}
+	next := state{Format: format1, Clock: at.clock, FlushOwed: last.FlushOwed}
 	latest := at.now + at.fenceTime // for a write that the last process sent as it died
 	sameClock := last.Clock == at.clock
 	deadline := func(stored int64, pending bool) int64 {

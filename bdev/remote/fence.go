@@ -23,6 +23,9 @@ type Intents interface {
 	Raise(first, end uint64) (id int)
 	// Settle is called once for each Raise, with the time for which the write may still land.
 	Settle(id int, left time.Duration)
+	// SetFlushOwed records whether the host's next flush must fail, and FlushOwed returns that.
+	SetFlushOwed(owed bool)
+	FlushOwed() bool
 }
 
 // writeFences is the spans of one volume in which an old write may still land. Any goroutine may use it.
@@ -153,6 +156,9 @@ func (v *Volume) inheritFences(everywhere bool) {
 	if f.intents != nil {
 		inFlight := f.intents.Inherited(func(first, end uint64, left time.Duration) { v.liftInherited(f.add(span{first, end}), left) })
 		v.replaysWaitUntil = time.Now().Add(inFlight)
+		if f.intents.FlushOwed() {
+			v.oweFlushFailure()
+		}
 	}
 	if everywhere {
 		v.holdUntil(v.predecessorGone)

@@ -49,6 +49,23 @@ func prepareFlush(command *tcp.Command, to *route) (epoch uint64) {
 // it is first reported, and no later one.
 type flushDebts struct{ incurred, reported atomic.Uint64 }
 
+func (d *flushDebts) owed() bool { return d.reported.Load() < d.incurred.Load() }
+
+func (v *Volume) oweFlushFailure() {
+	v.flushDebts.incurred.Add(1)
+	v.recordFlushDebts()
+}
+
+// recordFlushDebts tells the next process. It looks again, since another poller may have recorded a later state first.
+func (v *Volume) recordFlushDebts() {
+	for intents := v.fences.intents; intents != nil; {
+		owed := v.flushDebts.owed()
+		if intents.SetFlushOwed(owed); v.flushDebts.owed() == owed {
+			return
+		}
+	}
+}
+
 func (t *task) flushOutcome() nvme.Status {
 	debts := &t.channel.volume.flushDebts
 	incurred := debts.incurred.Load()
@@ -56,14 +73,15 @@ func (t *task) flushOutcome() nvme.Status {
 		return nvme.Success
 	}
 	raiseTo(&debts.reported, incurred)
+	t.channel.volume.recordFlushDebts()
 	return nvme.WriteFault | nvme.DoNotRetry
 }
 
 // InheritFlushFailure makes the host's next flush of v fail if its next flush of from would. It is for a copy that
 // takes from's place, and so lacks whatever from has lost.
 func (v *Volume) InheritFlushFailure(from *Volume) {
-	if from.flushDebts.reported.Load() < from.flushDebts.incurred.Load() {
-		v.flushDebts.incurred.Add(1)
+	if from.flushDebts.owed() {
+		v.oweFlushFailure()
 	}
 }
 
@@ -74,7 +92,7 @@ func (v *Volume) noteLoss(r *route) {
 		return
 	}
 	if v.spec.FailFlushAfterLoss {
-		v.flushDebts.incurred.Add(1) // First, so that a flush which finds lost raised finds this too.
+		v.oweFlushFailure() // First, so that a flush which finds lost raised finds this too.
 	}
 	if raiseTo(&r.cache.lost, epoch) {
 		v.counters.unflushedLosses.Add(1)
@@ -208,7 +226,7 @@ func (b *flushBatch) commandDone(result tcp.Result) {
 	switch {
 	case succeeded(result) || !from.cache.hasOwnWrites():
 	case result.Status&nvme.DoNotRetry != 0 && !isRouteError(result.Status.Code()):
-		c.volume.flushDebts.incurred.Add(1) // The target may report this only once, and it was the host's to hear.
+		c.volume.oweFlushFailure() // The target may report this only once, and it was the host's to hear.
 	default:
 		c.scheduleBackgroundFlush()
 	}

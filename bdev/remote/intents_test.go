@@ -3,6 +3,7 @@ package remote
 import (
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 type simIntents struct {
 	mu            sync.Mutex
 	writing       bool
+	flushOwed     atomic.Bool
 	inFlightUntil time.Time
 	ranges        []simIntent
 }
@@ -32,6 +34,9 @@ func (s *simIntents) Inherited(fence func(first, end uint64, left time.Duration)
 }
 
 func (s *simIntents) Writing() { s.writing = true }
+
+func (s *simIntents) SetFlushOwed(owed bool) { s.flushOwed.Store(owed) }
+func (s *simIntents) FlushOwed() bool        { return s.flushOwed.Load() }
 
 func (s *simIntents) Raise(first, end uint64) int {
 	s.mu.Lock()

@@ -10,6 +10,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/npid-project/npid/bdev"
+	"github.com/npid-project/npid/handover"
 	"github.com/npid-project/npid/internal/daemon/daemontest"
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/nvme"
@@ -93,4 +94,19 @@ func TestFlushFailsAfterALossOnlyIfConfigured(t *testing.T) {
 		}
 		must(t, disk.Flush(t.Context()))
 	}
+}
+
+func TestAFlushThatIsDueToFailDoesSoOnceAcrossRestarts(t *testing.T) {
+	r := daemontest.New(t, 0)
+	r.Config.Volumes.FlushInterval, r.Config.Volumes.FailFlushAfterLoss, r.Options.Store = 0, true, handover.NewMemory()
+	disk, _, subsystem := writeToACache(t, r)
+	loseCache(t, r, subsystem)
+	r.Restart()
+	r.Restart()
+	if refusal, _ := errors.AsType[nvme.StatusError](disk.Flush(t.Context())); refusal.Status.Code() != nvme.WriteFault {
+		t.Errorf("the flush gave %v", refusal)
+	}
+	must(t, disk.WriteAt(t.Context(), make([]byte, 4096), 0)) // The restart's own disconnect is no loss.
+	r.Restart()
+	must(t, disk.Flush(t.Context()))
 }
