@@ -30,10 +30,13 @@ func Run(ctx context.Context, load func() (*config.Config, error), logs *Logs) e
 	}
 	var uptime unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime) // Zero errs on the safe side.
+	var cpus unix.CPUSet
+	_ = unix.SchedGetaffinity(0, &cpus) // With none, no thread is moved.
 	d, err := startFiltered(load, Options{logs: logs, Store: descriptors, Uptime: time.Duration(uptime.Nano())})
 	if err != nil {
 		return err
 	}
+	d.leavePinnedCPUs(cpus) // Only now, since hosts wait for the start and it can use every CPU.
 	d.notify(systemd.SdNotifyReady)
 	if limit, _ := systemd.SdWatchdogEnabled(false); limit > 0 {
 		d.feedWatchdog(ctx, limit/4)
