@@ -68,7 +68,7 @@ func TestCompareAndWriteTakesEveryMixOfZeroes(t *testing.T) {
 }
 
 func TestCompareAndWriteSurvivesAChangeBetweenFormsOfZeroes(t *testing.T) {
-	simulate(t, func(t *testing.T, w *world) {
+	simulate(t, func(_ *testing.T, w *world) {
 		p := w.newPort()
 		d := w.attachEncrypted(p)
 		d.atOnce(write(0, 1, 0))

@@ -105,7 +105,8 @@ func race(t *testing.T, counters []*counter, more func(won int) bool) (lost int6
 	failures := make([]error, len(counters))
 	for i, c := range counters {
 		racers.Go(func() {
-			for own, won := 0, false; failures[i] == nil && more(own); {
+			for own := 0; failures[i] == nil && more(own); {
+				var won bool
 				if won, failures[i] = c.tryIncrement(ctx); won {
 					own++
 					wins.Add(1)
