@@ -1,4 +1,4 @@
-// Package crc32c is the data path's CRC-32C. It is hash/crc32's, except on a CPU whose vector units do better.
+// Package crc32c is the data path's CRC-32C. It is hash/crc32's, except on a CPU where carry-less multiplies do better.
 package crc32c
 
 import "hash/crc32"
