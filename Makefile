@@ -25,7 +25,7 @@ export PATH := $(CURDIR)/bin/tools:$(PREBUILT)/bin:$(CURDIR)/bin/vault/bin:$(PAT
 # "make lint" runs go vet once for all of these.
 GO_TEST := go test -vet=off
 DATA_PATH := ./accel/... ./bdev/... ./crypto/... ./handover ./hostmem ./npi/... ./nvme ./nvmf/... ./poller ./tcp/... ./vhost \
-	./internal/commit ./internal/crc32c ./internal/invariants ./internal/list ./internal/windowfile ./test/conformance ./test/stack
+	./internal/commit ./internal/crc32c ./internal/invariants ./internal/list ./internal/prefetch ./internal/windowfile ./test/conformance ./test/stack
 SYSTEM_FILES = $(shell grep -rlx --include='*_test.go' '//go:build system' .)
 SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '|')
 # These do not fit in CI's half hour.

@@ -63,9 +63,14 @@ func (w *software) run(s *Sequence, some stages) (err error) {
 // toBuffer fills the bound buffer chunk by chunk, and digests each while it is in the cache.
 func (w *software) toBuffer(s *Sequence, digests bool) error {
 	source := s.region.seek(s.regionOffset)
+	source.touch(s.size, false)
+	limit := pieceBytes
+	if s.cipherOp == OpEncrypt && !s.compresses {
+		limit = s.size // The kernel digests as it goes, and its prefetching would start again with each piece.
+	}
 	var crc uint32
 	for offset := 0; offset < s.size; {
-		dst := s.buffer[offset:min(offset+pieceBytes, s.size)]
+		dst := s.buffer[offset:min(offset+limit, s.size)]
 		if s.cipherOp == 0 {
 			if err := source.read(dst); err != nil {
 				return err
@@ -76,6 +81,7 @@ func (w *software) toBuffer(s *Sequence, digests bool) error {
 				return err
 			}
 			dst = dst[:len(src)]
+			source.prefetchPage(0, s.size-offset-len(src), false)
 			if digests && s.cipherOp == OpEncrypt {
 				if !s.compresses {
 					crc = s.cipher.encryptAndDigest(dst, src, offset, crc)
@@ -121,6 +127,7 @@ func (w *software) fromBuffer(s *Sequence) error {
 		return w.apply(s, s.buffer, s.buffer, 0)
 	}
 	sink := s.region.seek(s.regionOffset)
+	sink.touch(s.size, true)
 	if s.cipherOp == 0 {
 		return sink.write(s.buffer)
 	}
@@ -129,6 +136,7 @@ func (w *software) fromBuffer(s *Sequence) error {
 		src := s.buffer[offset:]
 		dst := sink.peek(len(src), true)
 		if n := len(dst) &^ (blockBytes - 1); n > 0 {
+			sink.prefetchPage(n, len(src)-n, true)
 			if err := w.apply(s, dst[:n], src[:n], offset); err != nil {
 				return err
 			}

@@ -6,7 +6,9 @@
 	MOVD batch_dst(BATCH), DST
 	MOVD batch_size(BATCH), END
 	ADD  SRC, END
-	SUB  $512, END, NEAR
+	MOVD batch_rest(BATCH), NEAR
+	ADD  SRC, NEAR
+	SUB  $512, NEAR
 	PREFETCH(0); PREFETCH(128); PREFETCH(256); PREFETCH(384)
 	MOVD batch_unitBytes(BATCH), LEFT
 	ADD  $batch_seeds, BATCH, SEED

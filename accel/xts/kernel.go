@@ -17,6 +17,7 @@ const batchUnits = 16
 type batch struct {
 	dst, src  *byte
 	size      int // a positive multiple of unitBytes
+	rest      int // size and the later batches' too, which a kernel prefetches into
 	unitBytes int
 	crc       uint32                // without the inversions of crc32.Update
 	seeds     [batchUnits + 1]Tweak // each unit's first mask; a kernel looks one past the last
@@ -42,6 +43,7 @@ func (a *assembly) run(m mode, dst, src []byte, unitBytes int, tweak, step Tweak
 	b := batch{unitBytes: unitBytes, crc: ^crc}
 	for at := 0; at < len(src); at += b.size {
 		b.dst, b.src, b.size = &dst[at], &src[at], min(len(src)-at, batchUnits*unitBytes)
+		b.rest = len(src) - at
 		units := b.size >> bits.TrailingZeros(uint(unitBytes))
 		encryptTweaks(&a.tweak, &b.seeds[0], units, tweak.Low, tweak.High, step.Low, step.High)
 		a.runBatch(m, &b)

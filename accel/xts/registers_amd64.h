@@ -11,6 +11,7 @@
 #define NEXT   R10 // the next chunk's
 #define CRC    R11
 #define BEHIND R12 // the chunk being digested
+#define NEAR   R14 // where the VAES kernels have nothing left to prefetch
 #define CRC2   R13 // of that chunk's second part, in the 256-bit VAES kernel
 
 // LOAD_BATCH sets the registers above from KEYS and BATCH. The first chunk has nothing
@@ -23,6 +24,10 @@
 	MOVQ batch_unitBytes(BATCH), LEFT; \
 	LEAQ batch_seeds(BATCH), SEED;     \
 	MOVQ KEYS, BEHIND
+
+#define PREFETCH_DISTANCE(bytes) \
+	MOVQ batch_rest(BATCH), NEAR; \
+	LEAQ -bytes(SRC)(NEAR*1), NEAR
 
 // PLACE_MASKS needs a frame of two chunks, and 32 bytes for alignment.
 #define PLACE_MASKS(chunk) \
