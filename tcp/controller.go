@@ -185,6 +185,7 @@ func (c *Controller) connectQueue(ctx context.Context, qid uint16, p *poller.Pol
 	defer context.AfterFunc(c.admin.lifetime, func() { cancel(c.Err()) })()
 	bc, err := open(ctx, &c.options, func(bc *blockingConn) error {
 		setTCPOption(bc.raw, unix.TCP_NOTSENT_LOWAT, maxUnsentBytes)
+		growReceiveBuffer(bc.raw)
 		probeWhenSilent(bc.raw, c.options.CommandTimeout)
 		_, _, err := bc.connect(&c.options, c.info.ID, qid, c.info.QueueDepth)
 		return err
