@@ -36,6 +36,7 @@ func (cq *completionQueue) flush() {
 		}
 	}
 	if len(cq.waiters) > 0 {
+		cq.poller.FlushSignals() // Whoever waits may close the eventfd.
 		cq.runWaiters()
 	}
 }

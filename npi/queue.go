@@ -113,7 +113,7 @@ func (f *Function) addCQ(id uint16) *completionQueue {
 	}
 	cq.seekTail()
 	f.place(cq)
-	cq.flushJob.Run = cq.flush
+	cq.flushJob = poller.Job{Run: cq.flush, BatchSignals: true}
 	cq.charge(1, 0)
 	f.cqs[id] = cq
 	f.bellOwners[cqDoorbell(id)].Store(cq)

@@ -3,6 +3,8 @@ package npi
 import (
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/poller"
 )
@@ -23,4 +25,29 @@ func TestCompletionWakesItsQueueBeforeTheHostCanRing(t *testing.T) {
 		sq.cq.expect(cid, nvme.Success)
 		equal(t, "whether it asks at the interrupt", asks, false)
 	}
+}
+
+// What waits for a queue may close its eventfd, so the last interrupt must not still be in the poller's batch.
+func TestLastInterruptIsSentBeforeADrainEnds(t *testing.T) {
+	r := newRig(t)
+	sq := r.createPair(1, 4)
+	cq := r.f.cqs[1]
+	_ = cq.poller.PrepareSignals() // Without it, no signal waits.
+	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	check(t, err)
+	defer unix.Close(fd)
+	cq.raise = func(on *poller.Poller, _ int) { on.Signal(fd) }
+
+	r.device.Stall()
+	sq.submit(flush)
+	r.settle()
+	drained := false
+	cq.drain(func() {
+		drained = true
+		if _, err := unix.Read(fd, make([]byte, 8)); err != nil {
+			t.Errorf("the drain ended before the interrupt: %v", err)
+		}
+	})
+	r.device.Release()
+	r.until("the drain", func() bool { return drained })
 }

@@ -23,13 +23,17 @@ type signaller struct {
 	empty   int
 	unread  int // events
 
-	request  aioRequest
-	requests [1]*aioRequest
+	batching bool // a job that has BatchSignals is running
+	pending  int  // requests
+	requests [signalBatch]aioRequest
+	pointers [signalBatch]*aioRequest
 	events   [aioEvents][4]uint64
 }
 
 const (
-	aioEvents         = 16
+	// signalBatch is the most signals in one system call, and so bounds how long the first waits for the last.
+	signalBatch       = 16
+	aioEvents         = 4 * signalBatch
 	aioReportsEventFD = 1 << 0
 )
 
@@ -52,7 +56,9 @@ func (p *Poller) PrepareSignals() error {
 }
 
 func (s *signaller) open() (err error) {
-	s.requests[0] = &s.request
+	for i := range s.requests {
+		s.pointers[i] = &s.requests[i]
+	}
 	if s.empty, err = unix.MemfdCreate("npid-empty", unix.MFD_CLOEXEC); err != nil {
 		return fmt.Errorf("memfd_create: %w", err)
 	}
@@ -64,24 +70,49 @@ func (s *signaller) open() (err error) {
 }
 
 // Signal adds one to an eventfd that a host shares, such as an interrupt's. See PrepareSignals.
+// It does so at once, except within a job that has BatchSignals.
 func (p *Poller) Signal(eventFD int) {
 	s := &p.signaller
 	if s.context == 0 {
 		writeIfRoom(eventFD)
 		return
 	}
-	if s.unread == aioEvents {
+	s.requests[s.pending] = aioRequest{fd: uint32(s.empty), flags: aioReportsEventFD, eventFD: uint32(eventFD)}
+	if s.pending++; !s.batching || s.pending == signalBatch {
+		s.submit()
+	}
+}
+
+// FlushSignals sends the signals that wait in a batch, and has the rest of this job's sent at once. A job that has
+// BatchSignals calls it before any step that lets an eventfd be closed, since the number could become another host's.
+func (p *Poller) FlushSignals() {
+	s := &p.signaller
+	if s.batching = false; s.pending > 0 {
+		s.submit()
+	}
+}
+
+func (s *signaller) submit() {
+	if s.unread+s.pending > aioEvents {
 		n, _, errno := unix.RawSyscall6(unix.SYS_IO_GETEVENTS, s.context, 0, aioEvents, uintptr(unsafe.Pointer(&s.events)), 0, 0)
 		if errno == 0 {
 			s.unread -= int(n)
 		}
 	}
-	s.request = aioRequest{fd: uint32(s.empty), flags: aioReportsEventFD, eventFD: uint32(eventFD)}
-	if _, _, errno := unix.RawSyscall(unix.SYS_IO_SUBMIT, s.context, 1, uintptr(unsafe.Pointer(&s.requests))); errno == 0 {
-		s.unread++
-	} else if errno != unix.EINVAL { // That one means it is no eventfd.
-		writeIfRoom(eventFD)
+	// The kernel stops at a request that it refuses, and says why only if that is the first.
+	for rest := s.pointers[:s.pending]; len(rest) > 0; {
+		n, _, errno := unix.RawSyscall(unix.SYS_IO_SUBMIT, s.context, uintptr(len(rest)), uintptr(unsafe.Pointer(&rest[0])))
+		if errno == 0 {
+			s.unread += int(n)
+			rest = rest[n:]
+			continue
+		}
+		if errno != unix.EINVAL { // That one means it is no eventfd.
+			writeIfRoom(int(rest[0].eventFD))
+		}
+		rest = rest[1:]
 	}
+	s.pending = 0
 }
 
 func writeIfRoom(eventFD int) {

@@ -101,7 +101,11 @@ func (t *Task) shouldPark() bool {
 
 // Job is work put off to the end of a turn, so that one system call or interrupt serves a whole batch.
 type Job struct {
-	Run      func()
+	Run func()
+	// BatchSignals marks a short job, such as one that posts completions. The signals of adjacent
+	// such jobs share a system call, which is made before any other job runs. See FlushSignals.
+	BatchSignals bool
+
 	deferred bool
 }
 
@@ -122,8 +126,14 @@ func (p *Poller) runJobs() (ran int) {
 		for i := range batch {
 			job := p.jobs[i]
 			job.deferred = false
+			if job.BatchSignals {
+				p.signaller.batching = true
+			} else {
+				p.FlushSignals()
+			}
 			job.Run()
 		}
+		p.FlushSignals()
 		p.jobs = slices.Delete(p.jobs, 0, batch)
 		ran += batch
 	}

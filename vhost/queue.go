@@ -75,7 +75,7 @@ type waiter struct {
 func newQueue(s *session, index int, size uint32, f inflight) *queue {
 	q := &queue{device: s.device, memory: s.memory, index: index, inflight: f, requests: make([]*request, size), parked: true}
 	q.kick, q.call = -1, -1
-	q.flushJob.Run = q.flush
+	q.flushJob = poller.Job{Run: q.flush, BatchSignals: true}
 	s.place(q)
 	return q
 }
@@ -286,6 +286,7 @@ func (q *queue) flush() {
 	waiters := q.waiters[:0]
 	for _, w := range q.waiters {
 		if w.ready() {
+			q.poller.FlushSignals() // Whoever waits may close the eventfd.
 			close(w.done)
 		} else {
 			waiters = append(waiters, w)
