@@ -113,6 +113,7 @@ func (q *Queue) Submit(c *Command) {
 	q.outstanding++
 	if q.err == nil {
 		q.backlog.Push(&c.node, c)
+		q.prefetch(c)
 	} else {
 		q.finish(c, Result{Outcome: NotSent, Status: nvme.HostPathError})
 	}
