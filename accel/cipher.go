@@ -48,13 +48,14 @@ func (w *software) apply(s *Sequence, dst, src []byte, offset int) error {
 	}
 }
 
-// decrypt gives the kernel each run of ordinary blocks at once.
+// decrypt gives the kernel each run of ordinary blocks at once. Without a decompress step it looks for no marker, since
+// whatever is stored is then the ciphertext of something that a host may have written.
 func (w *software) decrypt(s *Sequence, dst, src []byte, offset int) error {
 	c, start := &s.cipher, 0
 	for at := 0; at < len(src); at += c.BlockBytes {
 		switch block := src[at : at+c.BlockBytes]; {
-		case compressed.HasMagic(block):
-			if done, err := w.decompress(s, dst[at:], block, offset+at); err != nil {
+		case s.compresses && compressed.HasMagic(block):
+			if done, err := w.decompress(c, dst[at:], block, offset+at); err != nil {
 				return err
 			} else if !done {
 				continue

@@ -1,19 +1,12 @@
 package accel
 
-import (
-	"errors"
-
-	"github.com/npid-project/npid/internal/compressed"
-)
+import "github.com/npid-project/npid/internal/compressed"
 
 // CompressedBlockBytes is the block size of every compress and decompress step.
 const CompressedBlockBytes = compressed.BlockBytes
 
-// Ways in which a read of a compressed block can fail.
-var (
-	ErrCompressed = errors.New("the block is compressed, and the sequence does not decompress")
-	ErrDamaged    = compressed.ErrDamaged
-)
+// ErrDamaged is for a compressed block that does not decompress.
+var ErrDamaged = compressed.ErrDamaged
 
 // CompressingDriver is a Driver that may run OpCompress and OpDecompress. For any other driver, the channel runs them
 // in software, together with the cipher step and the copy beside them.
@@ -51,17 +44,11 @@ func (w *software) compress(c *Cipher, dst, src []byte, offset int, crc uint32) 
 }
 
 // decompress handles a block with the magic number, unless that is ordinary ciphertext after all.
-func (w *software) decompress(s *Sequence, dst, block []byte, offset int) (done bool, err error) {
-	if len(block) != CompressedBlockBytes {
+func (w *software) decompress(c *Cipher, dst, block []byte, offset int) (done bool, err error) {
+	place := c.placeAt(offset)
+	header, marked := w.codec.ReadHeader(&place, block)
+	if !marked {
 		return false, nil
 	}
-	place := s.cipher.placeAt(offset)
-	switch header, marked := w.codec.ReadHeader(&place, block); {
-	case !marked:
-		return false, nil
-	case !s.compresses:
-		return false, ErrCompressed
-	default:
-		return true, w.codec.Load(&place, header, dst, block)
-	}
+	return true, w.codec.Load(&place, header, dst, block)
 }

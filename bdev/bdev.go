@@ -137,7 +137,7 @@ func StatusOf(err error) nvme.Status {
 		return nvme.TransientTransportError
 	case errors.Is(err, accel.ErrUnmapped), errors.Is(err, accel.ErrFault):
 		return nvme.DataTransferError
-	case errors.Is(err, accel.ErrCompressed), errors.Is(err, accel.ErrDamaged):
+	case errors.Is(err, accel.ErrDamaged):
 		return nvme.UnrecoveredReadError | nvme.DoNotRetry
 	default:
 		return nvme.InternalError

@@ -28,7 +28,7 @@ func Run(t *testing.T, driver accel.Driver) {
 		{"EveryChainAndCut", testEveryChainAndCut},
 		{"Slices", testSlices},
 		{"BadDigest", testBadDigest},
-		{"UnreadableBlocks", testUnreadableBlocks},
+		{"DamagedBlock", testDamagedBlock},
 		{"Unmapped", testUnmapped},
 		{"MemoryFault", testMemoryFault},
 		{"ManyInFlight", testManyInFlight},

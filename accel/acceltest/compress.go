@@ -53,19 +53,9 @@ func (r *rig) store(p *compressed.Place, dst, src []byte) {
 	}
 }
 
-func testUnreadableBlocks(r *rig) {
-	readOfText := func() *job {
-		j := r.newJob(shape{copies: true, compresses: true, cipher: accel.OpDecrypt, reversed: true}, 2*blockBytes)
-		r.store(j.placeAt(blockBytes), j.buffer[blockBytes:], bytes.Repeat([]byte("text"), blockBytes/4))
-		return j
-	}
-	damaged := readOfText()
-	damaged.buffer[blockBytes+40]++
-	r.fail(damaged, accel.ErrDamaged)
-
-	if d, ok := r.driver.(accel.CompressingDriver); ok && d.Compresses() || r.driver == accel.Inline() {
-		mistaken := readOfText()
-		mistaken.compresses = false
-		r.fail(mistaken, accel.ErrCompressed)
-	}
+func testDamagedBlock(r *rig) {
+	j := r.newJob(shape{copies: true, compresses: true, cipher: accel.OpDecrypt, reversed: true}, 2*blockBytes)
+	r.store(j.placeAt(blockBytes), j.buffer[blockBytes:], bytes.Repeat([]byte("text"), blockBytes/4))
+	j.buffer[blockBytes+40]++
+	r.fail(j, accel.ErrDamaged)
 }

@@ -18,7 +18,6 @@ var errorOf = [...]error{
 	engine.Denied:        accel.ErrUnmapped,
 	engine.Fault:         accel.ErrFault,
 	engine.Mismatch:      accel.ErrDigest,
-	engine.Compressed:    accel.ErrCompressed,
 	engine.Damaged:       accel.ErrDamaged,
 	engine.TooDeep:       compressed.ErrTooDeep,
 }

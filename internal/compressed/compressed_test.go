@@ -87,11 +87,21 @@ func TestLengthsAreCoarse(t *testing.T) {
 	}
 }
 
+func TestEqualBlocksAreStoredDifferentlyInTwoPlaces(t *testing.T) {
+	c := new(Codec)
+	here, there := c.roundTrip(t, placeAt(t, 7), text()), c.roundTrip(t, placeAt(t, 8), text())
+	wantAllChanged(t, here, there)
+}
+
 func TestAChangeHidesWhereTheStreamEnds(t *testing.T) {
 	c, p, plain := new(Codec), placeAt(t, 7), noise(1, 1000)
 	before := c.roundTrip(t, p, plain)
 	plain[500]++
-	after := c.roundTrip(t, p, plain)
+	wantAllChanged(t, before, c.roundTrip(t, p, plain))
+}
+
+func wantAllChanged(t *testing.T, before, after []byte) {
+	t.Helper()
 	for at := markerOffset; !bytes.Equal(before[at:at+16], zeroes[:16]); at += 16 {
 		if bytes.Equal(before[at:at+16], after[at:at+16]) {
 			t.Errorf("the 16 bytes at %d have not changed", at)
@@ -130,6 +140,18 @@ func TestDamageIsReported(t *testing.T) {
 	c.putHeader(p, stored, Header{streamBytes: math.MaxUint16})
 	if _, err := c.read(p, stored); !errors.Is(err, ErrDamaged) {
 		t.Errorf("a length past the block gave %v", err)
+	}
+}
+
+// Each stream would fill the block. One that copied from outside it could show the block before, which is anyone's.
+func TestAMatchMustStartInItsBlock(t *testing.T) {
+	c, p, stored := new(Codec), placeAt(t, 7), make([]byte, BlockBytes)
+	for offset, want := range []error{ErrDamaged, nil, ErrDamaged} {
+		stream := slices.Concat([]byte{0x1f, 'a', byte(offset), 0}, bytes.Repeat([]byte{255}, 15), []byte("\xef\xc0twelve bytes"))
+		c.seal(p, stored, copy(c.stream[:], stream))
+		if _, err := c.read(p, stored); !errors.Is(err, want) {
+			t.Errorf("a match %d bytes back gave %v", offset, err)
+		}
 	}
 }
 

@@ -96,7 +96,7 @@ func (m *Move) copyZone(ctx context.Context, start uint64, have, want []byte) er
 	return nil
 }
 
-// isUnreadable is true of blocks that a write mends, such as those left from when the destination was compressed.
+// isUnreadable is true of blocks that a write mends, such as a compressed one that is damaged.
 func isUnreadable(err error) bool {
 	refusal, _ := errors.AsType[nvme.StatusError](err)
 	return refusal.Status.Code() == nvme.UnrecoveredReadError

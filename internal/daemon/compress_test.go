@@ -3,7 +3,6 @@ package daemon_test
 import (
 	"bytes"
 	"crypto/rand"
-	"errors"
 	"slices"
 	"strings"
 	"testing"
@@ -94,12 +93,68 @@ func TestForgottenCompressIsNoticed(t *testing.T) {
 			t.Errorf("the warning is %q, want %q", got, want)
 		}
 	}
+}
 
-	// The first blocks show nothing, so it is the read that fails.
-	fill(t, r, withCompress(r.Volume(1)), slices.Concat(randomBlocks(40), textBlocks(1)))
-	_, err := readBack(t, r, r.Volume(1), 41)
-	if refusal, _ := errors.AsType[nvme.StatusError](err); refusal.Status.Code() != nvme.UnrecoveredReadError {
-		t.Errorf("the read of a compressed block gave %v", err)
+// changeStored edits a volume's first blocks as the target has them.
+func changeStored(t *testing.T, r *daemontest.Rig, index, blocks int, change func(stored []byte)) {
+	t.Helper()
+	stored, err := readBack(t, r, withoutKey(r.Volume(index)), blocks)
+	must(t, err)
+	change(stored)
+	fill(t, r, withoutKey(r.Volume(index)), stored)
+}
+
+func TestADamagedCompressedBlockHindersNoCheckAndNoMove(t *testing.T) {
+	r := daemontest.New(t, 2).Start()
+	fill(t, r, withCompress(r.Volume(1)), textBlocks(4))
+	changeStored(t, r, 1, 4, func(stored []byte) { stored[40]++ })
+	wantRefusal(t, attach(t, r, r.Volume(1)), codes.FailedPrecondition, "attach it with compress")
+
+	r.Config.Volumes.ContentCheck = config.ContentRefuse
+	r.Restart()
+	_, err := readBack(t, r, withCompress(r.Volume(1)), 1)
+	wantStatus(t, err, nvme.UnrecoveredReadError)
+
+	data := slices.Concat(make([]byte, 4096), randomBlocks(1), textBlocks(2))
+	fill(t, r, r.Volume(0), data)
+	r.Create(daemontest.Function(0), r.Volume(0))
+	moveFirstVolume(t, r, withCompress(r.Volume(1)))
+	detach(t, r, r.Volume(0))
+	wantContent(t, r, withCompress(r.Volume(1)), data)
+}
+
+// A sector in which a compressed block's zeroes start is not noise, and its ciphertext has any two bytes by chance.
+func TestACompressedBlockIsNotTakenForPlaintext(t *testing.T) {
+	r := daemontest.New(t, 1).Start()
+	fill(t, r, withCompress(r.Volume(0)), textBlocks(4))
+	changeStored(t, r, 0, 1, func(stored []byte) { copy(stored[1080:], "\x53\xef") })
+	if got := warningsOf(t, r, withCompress(r.Volume(0))); got != "" {
+		t.Error(got)
+	}
+}
+
+func TestATakeoverWithoutCompressLeavesTheHolderAlone(t *testing.T) {
+	holder, rival := daemontest.New(t, 1), daemontest.New(t, 0)
+	holder.Config.Volumes.Exclusive, rival.Config.Volumes.Exclusive = true, true
+	disk, err := holder.Host(holder.Start().Create(daemontest.Function(0), withCompress(holder.Volume(0)))).OpenDisk(t.Context(), 0)
+	must(t, err)
+	must(t, disk.WriteAt(t.Context(), textBlocks(2), 0))
+	spec := holder.Volume(0)
+	spec.TakeOver = true
+	wantRefusal(t, attach(t, rival.Start(), spec), codes.FailedPrecondition, "attach it with compress")
+	must(t, disk.WriteAt(t.Context(), textBlocks(2), 0))
+}
+
+func TestSharersMustAgreeOnCompress(t *testing.T) {
+	for _, first := range []bool{false, true} {
+		r := daemontest.New(t, 1).Start()
+		spec := sharedVolume(r)
+		spec.Compress = first
+		r.Create(daemontest.Function(1), spec)
+		spec.Compress = !first
+		wantRefusal(t, attach(t, r, spec), codes.InvalidArgument, "or compression")
+		spec.Compress = first
+		must(t, attach(t, r, spec))
 	}
 }
 
@@ -142,6 +197,7 @@ func TestDataMadeToLookCompressedOrUnwrittenReadsBack(t *testing.T) {
 	}
 	fill(t, r, r.Volume(0), crafted)
 	wantContent(t, r, withoutKey(r.Volume(0)), lookalikes)
+	wantContent(t, r, r.Volume(0), crafted[:4096])
 	fill(t, r, withCompress(r.Volume(0)), crafted)
 	wantContent(t, r, withCompress(r.Volume(0)), crafted)
 }

@@ -1,6 +1,8 @@
 package content
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -12,7 +14,7 @@ import (
 	"github.com/npid-project/npid/poller"
 )
 
-// Compressed is the one warning that is certain, since it rests on a keyed marker.
+// Compressed is the one warning that chance cannot cause, since it rests on a keyed marker.
 const Compressed = "it was written with compress, and its compressed blocks cannot be read without; attach it with compress, " +
 	"or with a new key if you mean to overwrite it"
 
@@ -21,16 +23,13 @@ func compressionWarning(ctx context.Context, p *poller.Poller, sample *bdev.Memo
 	if sample.Info().BlockBytes != compressed.BlockBytes {
 		return "", nil
 	}
-	device, err := crypto.NewDevice(sample, key, layout)
-	if err != nil {
-		return "", err
-	}
 	stored := slices.Collect(slices.Chunk(sample.Bytes(), compressed.BlockBytes))
-	plain := make([]byte, len(sample.Bytes()))
+	plain, decompressed := make([]byte, len(sample.Bytes())), make([]byte, len(sample.Bytes()))
 	defer clear(plain)
-	err = read(ctx, p, device, plain)
-	refusal, _ := errors.AsType[nvme.StatusError](err)
-	switch marked := refusal.Status.Code() == nvme.UnrecoveredReadError; {
+	defer clear(decompressed)
+	err := cmp.Or(decrypt(ctx, p, crypto.NewDevice, sample, key, layout, plain),
+		decrypt(ctx, p, crypto.NewCompressingDevice, sample, key, layout, decompressed))
+	switch marked := isDamaged(err) || err == nil && !bytes.Equal(plain, decompressed); {
 	case marked && compress:
 		return "", nil
 	case marked:
@@ -52,4 +51,10 @@ func compressionWarning(ctx context.Context, p *poller.Poller, sample *bdev.Memo
 		}
 	}
 	return "", nil
+}
+
+// isDamaged is true if a read of the sample has met a marked block that does not decompress.
+func isDamaged(err error) bool {
+	refusal, _ := errors.AsType[nvme.StatusError](err)
+	return refusal.Status.Code() == nvme.UnrecoveredReadError
 }

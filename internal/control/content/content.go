@@ -37,7 +37,8 @@ func Inspect(ctx context.Context, p *poller.Poller, device bdev.Device, key *cry
 	if isLUKS(stored) {
 		return "it starts with a LUKS header, which the host's first writes under a raw key will destroy; detach it, and open it as LUKS", nil
 	}
-	if name := plaintextFormat(stored); name != "" {
+	// A compressed block's zeroes would make its ciphertext pass for more than noise.
+	if name := plaintextFormat(stored); name != "" && !compressed.HasMagic(stored) {
 		return fmt.Sprintf("it holds %s in plaintext, which the host will read as noise under a key; "+
 			"unless you mean to overwrite that, detach it and attach it without a key", name), nil
 	}
@@ -68,6 +69,16 @@ func read(ctx context.Context, p *poller.Poller, device bdev.Device, into []byte
 	return disk.Read(ctx, p, 0, into)
 }
 
+type deviceMaker func(bdev.Device, *crypto.Key, crypto.Layout) (bdev.Device, error)
+
+func decrypt(ctx context.Context, p *poller.Poller, newDevice deviceMaker, sample *bdev.Memory, key *crypto.Key, layout crypto.Layout, into []byte) error {
+	device, err := newDevice(sample, key, layout)
+	if err != nil {
+		return err
+	}
+	return read(ctx, p, device, into)
+}
+
 // bestLayout decrypts a copy of the sample in each layout. A signature would not tell them apart, since most agree at
 // block 0. The chosen one wins a tie.
 func bestLayout(ctx context.Context, p *poller.Poller, sample *bdev.Memory, key *crypto.Key, chosen crypto.Layout) (crypto.Layout, error) {
@@ -79,11 +90,9 @@ func bestLayout(ctx context.Context, p *poller.Poller, sample *bdev.Memory, key 
 	defer clear(plain)
 	best, most := chosen, 0
 	for _, layout := range layouts {
-		decrypted, err := newDevice(sample, key, layout)
-		if err == nil {
-			err = read(ctx, p, decrypted, plain)
-		}
-		if err != nil {
+		if err := decrypt(ctx, p, newDevice, sample, key, layout, plain); isDamaged(err) {
+			return chosen, nil
+		} else if err != nil {
 			return chosen, err
 		}
 		if count := sensibleSectors(plain); count > most || count == most && layout == chosen {

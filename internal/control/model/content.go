@@ -39,7 +39,7 @@ func (m *Model) checkContent(ctx context.Context, v *volume, wanted *Attachment)
 		return Errorf(Unreachable, "volume %s is refused by volumes.content_check: %v", v.id, err)
 	case mode == config.ContentRefuse && warning != "":
 		return Errorf(FailedPrecondition, "volume %s is refused by volumes.content_check: %s", v.id, warning)
-	case warning == content.Compressed && !wanted.takeOver && !wanted.overwritten: // A takeover cannot be undone.
+	case warning == content.Compressed && !wanted.overwritten:
 		return Errorf(FailedPrecondition, "volume %s is refused: %s", v.id, warning)
 	case err != nil:
 		v.log.Warn("the volume is attached without a check of its content", zap.Error(err))

@@ -78,15 +78,14 @@ const (
 	Denied // the access lies outside the address space, or its key does not allow it
 	Fault
 	Mismatch
-	Compressed // a block is, and the descriptor lacks FlagCompress
-	Damaged    // a compressed block is
-	TooDeep    // a block cannot be escaped
+	Damaged // a compressed block is
+	TooDeep // a block cannot be escaped
 )
 
 func (c Code) String() string {
 	return [...]string{
 		"pending", "done", "bad descriptor", "access denied", "memory fault", "CRC-32C mismatch",
-		"compressed block", "damaged block", "block escaped too often",
+		"damaged block", "block escaped too often",
 	}[c]
 }
 

@@ -214,8 +214,6 @@ func codeOf(err error) Code {
 		return Mismatch
 	case errors.Is(err, accel.ErrFault):
 		return Fault
-	case errors.Is(err, accel.ErrCompressed):
-		return Compressed
 	case errors.Is(err, accel.ErrDamaged):
 		return Damaged
 	case errors.Is(err, compressed.ErrTooDeep):
