@@ -31,11 +31,12 @@ func openPair(t *testing.T, path string) (disks [2]*host.Disk) {
 }
 
 // startCopier has a host copy within and between two volumes of a new drive, and check them by reading and by hashing.
+// The second is compressed.
 func (s *site) startCopier(t *testing.T) (stop func() (rounds int)) {
 	t.Helper()
 	device := s.daemon.CreateDevice(t, rig.Function(s.drives))
-	for range 2 {
-		s.daemon.Attach(t, device, rig.Volume(s.target.VolumeIDs[s.drives], s.target.Address))
+	for _, compress := range []bool{false, true} {
+		s.daemon.Attach(t, device, s.volume(s.drives, compress))
 		s.drives++
 	}
 	const imageBytes, slotBytes = 5 << 20, 1 << 20 // The hash of an image takes two commands.
@@ -48,7 +49,7 @@ func (s *site) startCopier(t *testing.T) (stop func() (rounds int)) {
 		from, to, slots := random.IntN(2), random.IntN(2), random.Perm(imageBytes/slotBytes)
 		source, destination := int64(slots[0]*slotBytes), int64(slots[1]*slotBytes)
 		data := images[from][source:][:slotBytes]
-		_, _ = noise.Read(data)
+		fillUnevenly(data, noise)
 		copy(images[to][destination:], data)
 		if err := disks[from].WriteAt(ctx, data, source); err != nil {
 			return err
@@ -65,6 +66,11 @@ func (s *site) startCopier(t *testing.T) (stop func() (rounds int)) {
 		}
 		return nil
 	}
+	return repeat(t, round)
+}
+
+// repeat runs round at least once, and until stop is called.
+func repeat(t *testing.T, round func() error) (stop func() (rounds int)) {
 	var stopping atomic.Bool
 	rounds, ended := 0, make(chan error, 1)
 	go func() {
@@ -79,7 +85,7 @@ func (s *site) startCopier(t *testing.T) (stop func() (rounds int)) {
 		t.Helper()
 		stopping.Store(true)
 		if err := <-ended; err != nil {
-			t.Fatalf("round %d of copying: %v", rounds, err)
+			t.Fatalf("round %d: %v", rounds, err)
 		}
 		return rounds
 	}
