@@ -57,7 +57,9 @@ func FuzzChecksums(f *testing.F) {
 func TestSHA256StateKeepsItsLayout(t *testing.T) {
 	g := newRig(t, 1, nvmf.ControllerConfig{})
 	g.ok(g.io(blockCommand(nvme.OpWrite, 0, 1), dirty(blockBytes)))
-	command := overBytes(nvme.OpSHA256, 0, 2)
+	earlier, command := overBytes(nvme.OpSHA256, 0, 63), overBytes(nvme.OpSHA256, 0, 2)
+	earlier.CDW15 = nvme.SHA256More
+	g.ok(g.io(earlier, dirty(nvme.SHA256StateBytes))) // None of its bytes may show in the next.
 	command.CDW15 = nvme.SHA256More
 	const initial = "6a09e667bb67ae853c6ef372a54ff53a510e527f9b05688c1f83d9ab5be0cd19" // (FIPS 180-4)
 	want := initial + "eeee" + hex.EncodeToString(make([]byte, 62)) + "0000000000000002"
@@ -73,6 +75,29 @@ func TestOnlyTheLatestStatesAreKept(t *testing.T) {
 		g.loadSHA256(noise(1, nvme.SHA256StateBytes))
 	}
 	g.expect(g.io(command, dirty(32)), nvme.CommandSequenceError)
+}
+
+// A state has up to 63 bytes of plaintext, and a command over no bytes gives it back to whoever guesses its handle.
+func TestALoadedStateServesOnlyItsHostAndVolume(t *testing.T) {
+	for name, c := range map[string]struct {
+		then func(*rig)
+		nsid uint32
+		want nvme.Status
+	}{
+		"the same volume":   {func(*rig) {}, 1, nvme.Success},
+		"another namespace": {func(*rig) {}, 2, nvme.CommandSequenceError},
+		"after a reset":     {func(g *rig) { g.controller.Reset() }, 1, nvme.CommandSequenceError},
+		"the NSID's next volume": {func(g *rig) {
+			g.remove(1)
+			g.must(g.subsystem.AddNamespace(1, idOf(3), g.devices[2]))
+		}, 1, nvme.CommandSequenceError},
+	} {
+		g := newRig(t, 2, nvmf.ControllerConfig{})
+		handle := g.loadSHA256(noise(1, nvme.SHA256StateBytes))
+		c.then(g)
+		command := nvme.Command{Opcode: nvme.OpSHA256, NSID: c.nsid, CDW13: 256<<16 | 256, CDW14: handle, CDW15: nvme.SHA256More}
+		equal(t, name, g.io(command, dirty(nvme.SHA256StateBytes)).Status.Code(), c.want)
+	}
 }
 
 func TestPiecesThatArriveOutOfOrderAreHashedInOrder(t *testing.T) {

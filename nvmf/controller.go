@@ -139,6 +139,7 @@ func (c *Controller) forgetHost() {
 	c.noticeChanges(0)
 	c.state.events.clear()
 	c.notifications = notifications{}
+	c.hashes.forget()
 }
 
 func (c *Controller) cancelOwnRequests() {

@@ -42,7 +42,7 @@ func (r *Request) startOffload() {
 		return
 	}
 	if command.Opcode == nvme.OpLoadSHA256 {
-		r.finish(r.loadSHA256())
+		r.finish(r.loadSHA256(ch.namespace))
 		return
 	}
 

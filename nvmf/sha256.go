@@ -17,8 +17,10 @@ import (
 // maxLoadedHashes is how many states a controller remembers.
 const maxLoadedHashes = 64
 
+// loadedHash holds up to 63 bytes of plaintext, and a handle can be guessed. So it serves one volume, until a reset.
 type loadedHash struct {
 	handle uint32
+	volume [16]byte
 	state  [nvme.SHA256StateBytes]byte
 }
 
@@ -39,8 +41,14 @@ func (l *loadedHashes) find(handle uint32) *loadedHash {
 	return nil
 }
 
+func (l *loadedHashes) forget() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.ring = nil
+}
+
 // loadSHA256 picks handles at random, so that one from before a restart does not name another state.
-func (r *Request) loadSHA256() nvme.Status {
+func (r *Request) loadSHA256(ns *namespace) nvme.Status {
 	if status := r.mapData(nvme.SHA256StateBytes, false); status != nvme.Success {
 		return status
 	}
@@ -59,7 +67,7 @@ func (r *Request) loadSHA256() nvme.Status {
 	for l.find(handle) != nil { // Zero is taken too, by this entry.
 		handle = rand.Uint32()
 	}
-	loaded.handle, l.next, r.Result = handle, (l.next+1)%maxLoadedHashes, uint64(handle)
+	loaded.handle, loaded.volume, l.next, r.Result = handle, ns.id, (l.next+1)%maxLoadedHashes, uint64(handle)
 	return nvme.Success
 }
 
@@ -83,7 +91,7 @@ func (o *offload) beginSHA256(handle uint32) nvme.Status {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	loaded := l.find(handle)
-	if loaded == nil {
+	if loaded == nil || loaded.volume != o.request.channel.namespace.id {
 		return nvme.CommandSequenceError | nvme.DoNotRetry
 	}
 	encoded := o.encodeSHA256()
