@@ -49,8 +49,8 @@ func (c *DiskChannel) addTo(sum *Activity) {
 // isCounted is true of a host's own commands.
 func (io *IO) isCounted() bool { return !io.control && io.whole == nil }
 
-func (c *DiskChannel) count(io *IO, status nvme.Status) {
-	c.stats[io.Op].record(io.bytes, c.poller.Now()-io.Fetched, io.request.AtTarget, status == nvme.Success)
+func (c *DiskChannel) count(stats *OperationStats, io *IO, status nvme.Status) {
+	stats.record(io.bytes, c.poller.Now()-io.Fetched, io.request.AtTarget, status == nvme.Success)
 	if status != nvme.Success {
 		c.disk.noteFailure(status)
 	}

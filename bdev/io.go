@@ -297,7 +297,7 @@ func (io *IO) finish(status nvme.Status) {
 		c.compares.release(io)
 	}
 	if io.isCounted() {
-		c.count(io, status)
+		c.count(&c.stats[io.Op], io, status)
 	}
 	io.dropExtents()
 	c.ios.Remove(&io.node)

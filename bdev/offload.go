@@ -149,10 +149,8 @@ func (o *Offload) finishIfIdle() {
 	}
 	io, c := o.io, o.io.channel
 	c.offloads.remove(o)
-	c.offloads.stats[o.Kind].record(uint64(io.Blocks)<<c.disk.blockShift, c.poller.Now()-io.Fetched, io.request.AtTarget, o.failure == nvme.Success)
-	if o.failure != nvme.Success {
-		c.disk.noteFailure(o.failure)
-	}
+	io.bytes = uint64(io.Blocks) << c.disk.blockShift
+	c.count(&c.offloads.stats[o.Kind], io, o.failure)
 	io.offload, o.io = nil, nil
 	c.ios.Remove(&io.node)
 	c.noteProgress()

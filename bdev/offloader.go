@@ -206,8 +206,12 @@ func (p *piece) done(status nvme.Status) {
 	o.io.request.AtTarget += p.io.request.AtTarget
 	p.on = nil
 	if status != nvme.Success && o.failure == nvme.Success {
-		if on.closed && on != p.offloader.channel { // The source is gone, and nobody asked for an abort.
+		switch {
+		case on == p.offloader.channel:
+		case on.closed: // The source is gone, and nobody asked for an abort.
 			status = nvme.InvalidField | nvme.DoNotRetry
+		default:
+			on.disk.noteFailure(status)
 		}
 		o.failure = status
 		p.offloader.sweep = true

@@ -270,6 +270,28 @@ func TestCopyIsChargedToBothVolumes(t *testing.T) {
 	}
 }
 
+func TestThrottledOffloadsShowInTheSummary(t *testing.T) {
+	g := newRig(t, 0, nvmf.ControllerConfig{})
+	limiter := bdev.NewLimiter()
+	limiter.Set(bdev.Limits{ReadBytes: diskBytes})
+	disk := g.addDisk(1, bdev.DiskOptions{Limiters: []*bdev.Limiter{limiter}})
+	x := g.io(blockCommand(nvme.OpVerify, 0, diskBlocks), nil)
+	g.pass(2 * time.Second)
+	g.ok(x)
+	equal(t, "whether the summary has delays", disk.Summary().Throttling.Delays > 0, true)
+}
+
+// The log names a volume for its failures.
+func TestASourceThatCannotBeReadHasAFailure(t *testing.T) {
+	g := newRig(t, 1, nvmf.ControllerConfig{})
+	source := g.addDisk(2, bdev.DiskOptions{})
+	g.enableCopyBetweenNamespaces()
+	g.devices[1].Fail(nvme.UnrecoveredReadError)
+	g.expect(g.io(copyTo(0, 2, from(2, 0, diskBlocks))), nvme.UnrecoveredReadError)
+	count, latest := source.Failures()
+	equal(t, "the source's failures, and the latest", [2]int{int(count), int(latest)}, [2]int{1, int(nvme.UnrecoveredReadError)})
+}
+
 func TestCopyWaitsForQuiescedBlocks(t *testing.T) {
 	for _, quiesced := range []uint64{10, 1010} {
 		g := newRig(t, 0, nvmf.ControllerConfig{})
