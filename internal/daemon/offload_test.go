@@ -4,6 +4,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/google/uuid"
+	"google.golang.org/grpc/codes"
+
 	"github.com/npid-project/npid/internal/daemon/daemontest"
 	"github.com/npid-project/npid/internal/host"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
@@ -30,4 +33,16 @@ func TestWorkOnTheCardIsNotCountedAsReadsOrWrites(t *testing.T) {
 	if must(t, err); stats.GetVolumes()[0].GetOther().GetOperations() != 2 {
 		t.Errorf("the statistics are %v", stats.GetVolumes()[0])
 	}
+}
+
+// A Copy between two such namespaces could overwrite its own source unnoticed.
+func TestADriveDoesNotShowASharedVolumeTwice(t *testing.T) {
+	r := daemontest.New(t, 1).Start()
+	r.Create(daemontest.Function(0), sharedVolume(r))
+	again := sharedVolume(r)
+	again.Id, again.RemoteId = uuid.NewString(), again.Id
+	wantAttachRefused(t, r, again, codes.AlreadyExists, "already has")
+	r.Create(daemontest.Function(1), again)
+	_, err := r.Control.AttachVolume(t.Context(), &npidv1.AttachVolumeRequest{Device: "pf1vf0", Volume: sharedVolume(r)})
+	wantRefusal(t, err, codes.AlreadyExists, "already has")
 }

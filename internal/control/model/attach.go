@@ -199,6 +199,9 @@ func (m *Model) place(v *volume, d *device) (err error) {
 	if err := checkStays(v, d); err != nil && v.record.Job != nil {
 		return err
 	}
+	if err := m.checkSharedOnce(v, d); err != nil {
+		return err
+	}
 	v.nsid, err = m.chooseNSID(d, v.id, v.nsid)
 	v.device, v.record.Device, v.record.NSID = d, d.name, v.nsid
 	return err

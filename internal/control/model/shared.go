@@ -68,6 +68,19 @@ func (m *Model) checkSameCipher(record store.Volume) (err error) {
 	return err
 }
 
+// checkSharedOnce keeps a drive from showing the same blocks as two namespaces, between which a Copy would see no overlap.
+func (m *Model) checkSharedOnce(v *volume, d *device) (err error) {
+	spec := v.record.Spec
+	m.read(func() {
+		for _, other := range d.volumes {
+			if spec.Shared && other != nil && !other.record.Detaching && mayCoexist(spec, other.record.Spec) {
+				err = Errorf(AlreadyExists, "device %s already has %s, as volume %s", d.name, remoteID(spec), other.id)
+			}
+		}
+	})
+	return err
+}
+
 // pauseSharer keeps a restored volume waiting until every device has fenced the writes that it had in flight.
 func (m *Model) pauseSharer(v *volume) {
 	var shared bool
