@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -16,6 +17,9 @@ func (d *device) attachSpan(cmd *cobra.Command, run func(context.Context, *host.
 	cmd.Flags().Var(&offset, "offset", "where the range starts")
 	cmd.Flags().Var(&length, "length", "how long it is (default: all the rest)")
 	return d.attachDisk(cmd, func(ctx context.Context, c *host.Controller, disk *host.Disk) error {
+		if length == 0 && cmd.Flags().Changed("length") { // A script that computes it must not get all the rest.
+			return errors.New("--length is 0; leave it out for all the rest")
+		}
 		return run(ctx, c, disk, host.Span{Offset: int64(offset), Length: int64(length)})
 	})
 }

@@ -44,14 +44,16 @@ func TestCommandsThatRunOnTheCard(t *testing.T) {
 
 	drive.Gate.Fail(nvme.UnrecoveredReadError)
 	for line, want := range map[string]string{
-		"copy":                       `"to"`,
-		"copy --length 5M --to 4M":   "overlap",
-		"copy --length 4k --to 4097": "multiples of 4096",
-		"copy --length 2M --to 9M":   "within the namespace",
-		"copy --from-nsid 3 --to 0":  "not active",
-		"map --offset 1":             "multiples of 4096",
-		"sha256 --offset 11M":        "within the namespace",
-		"scrub --offset 8M":          "at 8388608: unrecovered read error",
+		"copy":                                      `"to"`,
+		"copy --length 5M --to 4M":                  "overlap",
+		"copy --length 4k --to 4097":                "multiples of 4096",
+		"copy --length 2M --to 9M":                  "within the namespace",
+		"copy --from-nsid 3 --to 0":                 "not active",
+		"copy --from-nsid 1 -n 2 --length 0 --to 0": "leave it out",
+		"sha256 --length 0":                         "leave it out",
+		"map --offset 1":                            "multiples of 4096",
+		"sha256 --offset 11M":                       "within the namespace",
+		"scrub --offset 8M":                         "at 8388608: unrecovered read error",
 	} {
 		if _, err := run("", line); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", line, err, want)
