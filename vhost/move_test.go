@@ -9,6 +9,8 @@ func TestAQueueMovesOnlyWhenQuietAndStillHearsKicks(t *testing.T) {
 	r := newShuffledDevice(t, 512, Config{}, time.Millisecond).attach(usualFeatures).start(0)
 	pollers, balancer, q := r.config.Pollers, r.config.Balancer, r.device.queues[0].Load()
 	r.hold(2)
+	r.send(6, typeGetID, 0, writable(dataAt+1024, serialBytes)) // Only a queue that completes requests is moved.
+	r.next()
 	eventually(t, "the move to be given up", func() bool { return balancer.Stats(pollers[0]).Abandoned > 0 })
 	if r.storage.with(func() { r.storage.holding = false }); balancer.Stats(pollers[0]).Moved > 0 {
 		t.Error("the queue moved with requests in flight")

@@ -271,7 +271,6 @@ func (q *queue) submitBatch() int {
 	q.batch = batch[:0]
 	q.shownInFlight.Add(int32(len(batch)))
 	for _, r := range batch {
-		q.placement.Count(r.dataBytes)
 		r.submit()
 	}
 	return len(batch)
@@ -314,6 +313,7 @@ func (q *queue) post() {
 	}
 	for _, r := range q.done[:posted] {
 		q.inflight.unmark(r.head)
+		q.placement.Count(r.dataBytes)
 		r.taken = false
 	}
 	q.inflight.noteUsed(q.nextUsed)

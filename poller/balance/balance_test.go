@@ -154,8 +154,25 @@ func TestAStuckQueueIsHeldBrieflyAndEverMoreRarely(t *testing.T) {
 	q.stuck = true
 	w.run(3 * time.Minute)
 	const attempts = 5 // after 1, 11, 31, 71 and 151 s
-	if stats := w.balancer.Stats(w.pollers[0]); q.holds != attempts || q.heldFor > attempts*holdLimit || stats != (Stats{Abandoned: attempts}) {
+	if stats := w.balancer.Stats(w.pollers[0]); q.holds != attempts || q.heldFor > attempts*(silenceLimit+tick) || stats != (Stats{Abandoned: attempts}) {
 		t.Errorf("it was held %d times, for %v in all; the counters are %+v", q.holds, q.heldFor, stats)
+	}
+}
+
+func TestAMoveWaitsLongerWhileCommandsEnd(t *testing.T) {
+	for backlog, want := range map[time.Duration]Stats{holdLimit / 2: {Moved: 1}, 2 * holdLimit: {Abandoned: 1}} {
+		w := newWorld(t, 2)
+		q := w.add(0, 0.3)
+		q.stuck = true
+		for q.move(w.balancer.samplers[1]); q.held; q.stuck = w.now < backlog {
+			if q.Poller() == w.pollers[0] {
+				q.Count(0)
+			}
+			w.run(tick)
+		}
+		if got := w.balancer.Stats(w.pollers[0]); got != want || q.heldFor > holdLimit {
+			t.Errorf("with a backlog of %v, it was held for %v and the counters are %+v", backlog, q.heldFor, got)
+		}
 	}
 }
 

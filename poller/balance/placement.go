@@ -9,8 +9,11 @@ import (
 )
 
 const (
-	// holdLimit is the longest that a move keeps a queue from fetching.
-	holdLimit = 20 * time.Millisecond
+	// A move is given up once no command has ended for silenceLimit, or after holdLimit in all. A saturated
+	// poller's own backlog can take longer than the first, and its turns too, so the silence must span silentTurns.
+	silenceLimit = 20 * time.Millisecond
+	silentTurns  = 4
+	holdLimit    = 100 * time.Millisecond
 	// A queue rests after each attempt to move it, and for twice as long after each further one that soon follows.
 	firstRest   = 10 * time.Second
 	longestRest = 32 * firstRest
@@ -38,6 +41,7 @@ type Placement struct {
 	tally   *tally
 	mover   Mover
 	moving  *poller.Task
+	counted bool // since the move last looked
 
 	rest, restsUntil time.Duration
 }
@@ -85,7 +89,7 @@ func (q *Placement) Call(message func()) {
 	<-done
 }
 
-// Count notes a command that carries so many bytes.
+// Count notes a command that has ended, with so many bytes.
 func (q *Placement) Count(bytes int) {
 	if q.sampler != nil {
 		q.count(bytes)
@@ -97,6 +101,7 @@ func (q *Placement) count(bytes int) {
 		s.active = append(s.active, q.tally)
 		s.start()
 	}
+	q.counted = true
 	q.tally.work += commandCost + uint64(bytes)
 }
 
@@ -119,10 +124,14 @@ func (q *Placement) move(to *sampler) {
 	q.restsUntil = now + q.rest
 
 	q.mover.Hold()
+	silentSince, turns := now, 0
 	q.moving = from.poller.NewTask(func() int {
+		if turns++; q.counted {
+			q.counted, silentSince, turns = false, from.poller.Now(), 0
+		}
 		if q.mover.Quiet() && q.leave(to) {
 			from.moved.Add(1)
-		} else if from.poller.Now()-now >= holdLimit {
+		} else if at := from.poller.Now(); at-now >= holdLimit || at-silentSince >= silenceLimit && turns >= silentTurns {
 			q.endMove()
 			q.mover.Resume()
 			from.abandoned.Add(1)
