@@ -24,6 +24,9 @@ type Command struct {
 	// First is the command before this one, if this one has nvme.FlagsFuseSecond. Only a Share takes such a pair.
 	// Each gets its own Done. Abandon withdraws both or does nothing, so their data must last until then.
 	First *Command
+	// ControllerID is set when a Share gives the command to a queue. With Pinned it says which controller must get it.
+	ControllerID uint16
+	Pinned       bool
 	// Done receives the result. Bind it once, not for each I/O.
 	Done func(Result)
 	// Sent is set to the poller's time when the command gets its id, and so stops waiting for the queue.

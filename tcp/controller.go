@@ -199,7 +199,7 @@ func (c *Controller) connectQueue(ctx context.Context, qid uint16, p *poller.Pol
 	}
 	return newQueue(queueConfig{
 		poller: p, socket: socket, tx: bc.tx, rx: bc.rx,
-		depth: c.info.QueueDepth, timeout: c.options.CommandTimeout,
+		controllerID: c.info.ID, depth: c.info.QueueDepth, timeout: c.options.CommandTimeout,
 		inCapsuleBytes: inCapsuleBytes(&c.info.Identify),
 		maxH2CBytes:    int(min(bc.maxH2CBytes, maxTransferBytes)) &^ (accel.MaxBlockBytes - 1), // whole cipher blocks
 		ended:          c.queueEnded, shuttingDown: &c.shuttingDown,

@@ -54,6 +54,7 @@ type queueConfig struct {
 	poller         *poller.Poller
 	socket         Socket
 	tx, rx         pdu.Framing
+	controllerID   uint16
 	depth          int
 	inCapsuleBytes int
 	maxH2CBytes    int

@@ -85,6 +85,8 @@ func (s *Share) placeFor(c *Command) *Queue {
 		return g.failed // It completes the command as not sent.
 	case s.atLimit(c):
 		return nil
+	case c.Pinned:
+		return s.placePinned(c)
 	case !s.slow && g.home.outstanding < depth:
 		return g.home
 	}
@@ -105,7 +107,7 @@ func (s *Share) atLimit(c *Command) bool {
 }
 
 func (s *Share) admit(c *Command, q *Queue) {
-	c.share, c.queue, c.admitted = s, q, s.group.poller.Now()
+	c.share, c.queue, c.admitted, c.ControllerID = s, q, s.group.poller.Now(), q.controllerID
 	s.inFlight.Push(&c.shareNode, c)
 	if s.slow {
 		c.markSlow()

@@ -23,6 +23,7 @@ type pollGroup struct {
 	freeTasks    freeList[task]
 	freeChildren freeList[childRequest]
 	freeBatches  freeList[flushBatch]
+	freeTours    freeList[flushTour]
 	freeTimers   freeList[fenceTimer]
 	freePairs    freeList[pair]
 
@@ -161,6 +162,11 @@ const notSent = -1
 func (c *channel) send(to *route, command *tcp.Command) {
 	command.Sent = notSent
 	to.inFlight[c.pollGroup.index].commands++
+	if command.NVMe.Opcode == nvme.OpFlush {
+		if points := to.session.flushPoints.Load(); points != nil && c.startTour(to, *points, command) {
+			return
+		}
+	}
 	c.queueOf(to).Submit(command)
 }
 

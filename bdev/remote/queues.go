@@ -85,6 +85,7 @@ func (s *session) connectQueues(ctx context.Context) (err error) {
 		if places[i], err = source.next(ctx); err != nil {
 			return err
 		}
+		s.noteQueue(places[i].controller, i)
 	}
 	queues := make([]*tcp.Queue, len(places))
 	err = inParallel(len(places), func(i int) (err error) {
@@ -99,6 +100,9 @@ func (s *session) connectQueues(ctx context.Context) (err error) {
 	// This also makes sure that each poller has started its queue before it can see a route.
 	err = s.onPollers(ctx, func(i int) {
 		groups[i] = tcp.NewGroup(queues[i], tcp.GroupEvents{Failed: s.queueFailed, Grow: func() { grow <- i }, Replace: replace.ask})
+		if s.writeCache && s.controller.Info().Queues < fewQueues {
+			groups[i].KeepSpareID()
+		}
 	})
 	if err != nil {
 		return err
@@ -153,6 +157,7 @@ func (s *session) addQueue(ctx context.Context, source *queueSource, index int) 
 		source.giveBack()
 		return err
 	}
+	s.noteQueue(place.controller, index)
 	p.Post(func() { s.queues[index].Add(q) })
 	return nil
 }

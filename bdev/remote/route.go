@@ -16,9 +16,10 @@ type route struct {
 	limits      commandLimits
 	fusedBlocks uint32 // in one Compare and Write
 
-	ana             atomic.Uint32 // an ANAState
-	suspectFailures atomic.Int32  // failed commands that call for revalidation; no I/O goes here until it is done
-	cache           dirtyTracker
+	ana              atomic.Uint32 // an ANAState
+	suspectFailures  atomic.Int32  // failed commands that call for revalidation; no I/O goes here until it is done
+	cache            dirtyTracker
+	controllerCaches atomic.Pointer[[]*dirtyTracker] // see cacheAt
 
 	// These are for an exclusive volume's keeper.
 	rescap      uint8

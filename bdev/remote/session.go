@@ -47,6 +47,8 @@ type session struct {
 	closing atomic.Bool // no command is in flight, and the controllers are being shut down
 	cause   atomic.Pointer[error]
 	extras  atomic.Pointer[[]*tcp.Controller] // see connectQueues
+
+	flushPoints atomic.Pointer[[]flushPoint] // nil while every queue is the first controller's
 }
 
 func openSession(ctx context.Context, p *path) (*session, error) {

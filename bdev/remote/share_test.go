@@ -32,9 +32,13 @@ func (d *drive) wantFullDepth(p *simPort) {
 			earlier(c)
 		}
 	}
-	reads := d.flood(grantedDepth)
-	if d.world.settle(); arrived != grantedDepth {
-		d.world.t.Fatalf("%d of %d reads were sent at once", arrived, grantedDepth)
+	depth := grantedDepth
+	if p.maxQueues > 0 {
+		depth-- // for the spare command id
+	}
+	reads := d.flood(depth)
+	if d.world.settle(); arrived != depth {
+		d.world.t.Fatalf("%d of %d reads were sent at once", arrived, depth)
 	}
 	for _, io := range reads {
 		d.expect(io, nvme.Success, 0, time.Millisecond)

@@ -69,7 +69,7 @@ func runSeed(t *testing.T, seed int, newDriver driverMaker, off protection) (res
 	simulateWith(t, newDriver, func(_ *testing.T, w *world) {
 		w.random = rand.New(rand.NewPCG(uint64(seed), 0))
 		s := &simulation{world: w, stormy: seed%4 != 3, off: off}
-		s.setUp()
+		s.setUp(seed%5 == 4)
 		s.play()
 		s.finish()
 		result = s.outcome
@@ -77,7 +77,7 @@ func runSeed(t *testing.T, seed int, newDriver driverMaker, off protection) (res
 	return result
 }
 
-func (s *simulation) setUp() {
+func (s *simulation) setUp(oneQueueEach bool) {
 	if s.off == fenceWait {
 		s.settings.FenceTime = time.Nanosecond
 	}
@@ -94,6 +94,9 @@ func (s *simulation) setUp() {
 		}
 		if p.intercept = s.chooseFate; withANA {
 			p.ana = ANAOptimized
+		}
+		if oneQueueEach {
+			p.maxQueues = 1
 		}
 		s.ports = append(s.ports, p)
 	}

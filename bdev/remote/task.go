@@ -201,6 +201,9 @@ func (t *task) commandDone(result tcp.Result) {
 }
 
 func (t *task) blocksDone(on *route) {
+	if t.child.end != 0 {
+		on.noteWrite(&t.command)
+	}
 	switch {
 	case t.child.end == 0 || !on.session.writeCache:
 	case t.durable:
