@@ -62,6 +62,7 @@ func (s *signaller) open() (err error) {
 	if s.empty, err = unix.MemfdCreate("npid-empty", unix.MFD_CLOEXEC); err != nil {
 		return fmt.Errorf("memfd_create: %w", err)
 	}
+	_, _ = unix.FcntlInt(uintptr(s.empty), unix.F_SETFL, unix.O_NOATIME) // It only spares each read a look at the clock.
 	if _, _, errno := unix.Syscall(unix.SYS_IO_SETUP, aioEvents, uintptr(unsafe.Pointer(&s.context)), 0); errno != 0 {
 		_ = unix.Close(s.empty)
 		return fmt.Errorf("io_setup: %w", errno)
