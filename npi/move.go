@@ -28,7 +28,7 @@ func (f *Function) place(cq *completionQueue) {
 
 func (cq *completionQueue) bind(p *poller.Poller) {
 	cq.poller, cq.timer = p, p.NewTimer(cq.pollAsleep)
-	cq.task.Store(p.NewTask(cq.pollAwake, cq.park))
+	cq.task.Store(p.NewTask(cq.pollAwake, cq.parkUnlessPosting))
 }
 
 // movableTask is a queue's task on its present poller. Other pollers kick it while a move replaces it.

@@ -41,6 +41,13 @@ func (cq *completionQueue) flush() {
 	}
 }
 
+// parkUnlessPosting keeps a queue awake whose completions wait only for the end of this turn. park would take
+// them to be waiting for room, and ask the host to ring as it reads them.
+func (cq *completionQueue) parkUnlessPosting() bool {
+	posting := len(cq.done) > 0 && cq.flushJob.IsDeferred()
+	return !posting && cq.park()
+}
+
 // postDone stops early if the queue is not mapped.
 func (cq *completionQueue) postDone() (posted int) {
 	defer cq.memory.Contain(hostmem.PanicOnFault())

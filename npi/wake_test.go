@@ -51,3 +51,23 @@ func TestLastInterruptIsSentBeforeADrainEnds(t *testing.T) {
 	r.device.Release()
 	r.until("the drain", func() bool { return drained })
 }
+
+// A completion that waits only for the end of the turn does not wait for room, so the host need not ring for it.
+func TestCompletionInTheTurnOfParkingCostsNoTrap(t *testing.T) {
+	r := doorbellKinds["shadow"](t)
+	sq := r.createPair(1, 16)
+	eventIndex := wordAt(r.shadow[page+4*cqDoorbell(1):])
+	sq.cq.expect(sq.submit(flush), nvme.Success) // The head has now passed the first event index.
+	for turns := range 8 {
+		r.settle()
+		r.device.Stall()
+		cid := sq.submit(flush)
+		for range turns {
+			r.turn()
+		}
+		r.device.Release()
+		r.settle()
+		equal(t, "whether the host must ring as it takes the completion", eventIndex.Load() == sq.cq.head, false)
+		sq.cq.expect(cid, nvme.Success)
+	}
+}
