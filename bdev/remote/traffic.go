@@ -176,7 +176,11 @@ func (v *Volume) traffic(r *route) PathTraffic {
 
 // SlowPaths gives the latency of each slow path, by its name. Unlike Status, it takes no lock.
 func (v *Volume) SlowPaths() (slow map[string]time.Duration) {
-	for _, r := range *v.routes.Load() {
+	routes := *v.routes.Load()
+	if len(routes) < 2 { // A path is slow only beside another.
+		return nil
+	}
+	for _, r := range routes {
 		if t := v.traffic(r); t.Slow {
 			if slow == nil {
 				slow = map[string]time.Duration{}

@@ -121,10 +121,11 @@ func (m *Model) watchHealth() {
 		if latest := m.Changed(); latest != changed { // A change of paths is a change of the model.
 			changed, watched = latest, m.rewatch(watched)
 		}
+		now := time.Now()
 		for _, w := range watched {
 			w.latest.failures, w.latest.lastFailure = w.disk.Failures()
 			w.latest.slowPaths = w.remote.SlowPaths()
-			w.note(time.Now(), w.latest)
+			w.note(now, w.latest)
 		}
 	}
 }
