@@ -14,9 +14,11 @@ func (s *Share) placePinned(c *Command) *Queue {
 	g := s.group
 	for _, q := range g.queues {
 		room := q.depth
-		if s.slow && q == g.home && s.inFlight.Len() > 0 {
+		switch {
+		case !s.slow || s.inFlight.Len() == 0: // One late answer makes a share slow, and all its commands wait behind c.
+		case q == g.home:
 			room = (g.depth + 1) / 2
-		} else if s.slow {
+		default:
 			room = g.depth
 		}
 		if q.controllerID == c.ControllerID && q.outstanding < room {

@@ -98,3 +98,23 @@ func TestAFlushPassesAHungNeighbourThatFillsItsController(t *testing.T) {
 		}
 	})
 }
+
+func TestOneLateAnswerDoesNotKeepAFlushBehindAHungNeighbour(t *testing.T) {
+	simulate(t, func(_ *testing.T, w *world) {
+		p := w.newPort()
+		p.maxQueues = 1
+		drives := w.attachNeighbours(p, 2)
+		drives[0].atOnce(write(0, 1, 'a'))
+		p.intercept = func(c *simCommand) {
+			if c.NSID != 1 {
+				c.delay = time.Hour
+			} else if c.Opcode == nvme.OpRead {
+				c.delay = 100 * time.Millisecond
+			}
+		}
+		drives[1].flood(2 * grantedDepth)
+		w.run(time.Second)
+		drives[0].atOnce(read(0, 1))
+		drives[0].atOnce(flush())
+	})
+}
