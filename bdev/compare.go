@@ -67,7 +67,10 @@ func (b *compareBuffers) resume() {
 	}
 }
 
-func (b *compareBuffers) release(io *IO) {
+func (b *compareBuffers) release(io *IO, status nvme.Status) {
+	if status == nvme.NamespaceNotReady {
+		io.failOverdue(&b.waiting)
+	}
 	io.channel.poller.Accel().Pool().Put(io.buffer.Bytes)
 	io.buffer.Bytes = nil
 	b.inUse--

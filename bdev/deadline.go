@@ -38,3 +38,16 @@ func (c *DiskChannel) expireBlocked() {
 		}
 	}
 }
+
+// failOverdue follows the failure of io, which had a turn that the requests in waiting need too. If it timed out, so
+// do those that are as old. Otherwise each would get its grace in turn, as if a limiter had delayed it.
+func (io *IO) failOverdue(waiting *Queue) {
+	now, timeout := io.channel.poller.Now(), io.channel.disk.options.Timeout
+	if io.request.Deadline == 0 || io.request.Deadline > now {
+		return
+	}
+	for r := waiting.Front(); r != nil && r.parent.Fetched+timeout <= now; r = waiting.Front() {
+		waiting.Remove(r)
+		r.Done(nvme.NamespaceNotReady)
+	}
+}

@@ -176,6 +176,9 @@ func (f *Comparison) finish(status nvme.Status) {
 		f.release = nil
 	}
 	if f.started {
+		if status == nvme.NamespaceNotReady || status == UnknownFate {
+			io.failOverdue(&c.fused.waiting)
+		}
 		c.fused.running--
 		if c.fused.job.Run == nil {
 			c.fused.job.Run = c.startFused

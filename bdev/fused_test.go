@@ -2,6 +2,7 @@ package bdev
 
 import (
 	"testing"
+	"time"
 
 	"github.com/npid-project/npid/accel"
 	"github.com/npid-project/npid/nvme"
@@ -75,4 +76,32 @@ func TestCompareAndWriteThatTheDiskCannotRun(t *testing.T) {
 	inBubble(t, DiskOptions{SoleWriter: true, ReadOnly: true}, func(g *diskRig) {
 		g.expect(g.swap(0, 5, 0, 2), nvme.NamespaceWriteProtected)
 	})
+}
+
+func TestCommandsThatWaitForTheirTurnShareTheTimeout(t *testing.T) {
+	const timeout = 8 * time.Second
+	for name, submit := range map[string]func(*diskRig, func(*IO)) *command{
+		"pair":    func(g *diskRig, edit func(*IO)) *command { return g.swap(0, 5, 0, 2, edit) },
+		"Compare": func(g *diskRig, edit func(*IO)) *command { return g.submit(0, OperationCompare, 5, filled(0, 1), edit) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, DiskOptions{SoleWriter: true, Timeout: timeout}, func(g *diskRig) {
+				g.device.stalled = true
+				var commands []*command
+				for range maxCompares + 2 {
+					commands = append(commands, submit(g, func(io *IO) { io.Fetched = g.now }))
+				}
+				g.now += timeout
+				g.settle()
+				recent := submit(g, func(io *IO) { io.Fetched = g.now })
+				delete(g.device.inFlight, &commands[0].request)
+				commands[0].request.Done(nvme.NamespaceNotReady)
+				g.returned(nil)
+				for _, x := range commands[maxCompares:] {
+					g.expect(x, nvme.NamespaceNotReady)
+				}
+				g.expect(recent)
+			})
+		})
+	}
 }

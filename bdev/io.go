@@ -294,7 +294,7 @@ func (io *IO) requestDone(status nvme.Status) {
 func (io *IO) finish(status nvme.Status) {
 	c := io.channel
 	if io.buffer.Bytes != nil {
-		c.compares.release(io)
+		c.compares.release(io, status)
 	}
 	if io.isCounted() {
 		c.count(&c.stats[io.Op], io, status)
