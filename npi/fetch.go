@@ -142,14 +142,19 @@ func (cq *completionQueue) fetch() (moved int, ok bool) {
 		room = min(room, 1) // It may change the queues, and then the next must wait.
 	}
 	for idle := 0; room > 0 && idle < len(cq.sqs); {
-		sq := cq.sqs[cq.nextSQ]
+		turn := cq.nextSQ
+		sq := cq.sqs[turn]
 		if cq.nextSQ++; cq.nextSQ == len(cq.sqs) {
 			cq.nextSQ = 0
 		}
 		idle++
 		for burst := min(room, fetchBurst); burst > 0; {
 			fetched := cq.fetchOne(t, sq, room)
-			if fetched == 0 {
+			if fetched == needsRoom && idle > 0 { // It keeps its turn, or other queues would take each place that comes free.
+				cq.nextSQ = turn
+				return moved, true
+			}
+			if fetched <= 0 {
 				break
 			}
 			room, burst, idle = room-fetched, burst-fetched, 0
@@ -196,7 +201,7 @@ func (cq *completionQueue) readDoorbells(t *hostmem.Table) (moved int, err error
 	return moved, nil
 }
 
-// fetchOne fetches a command or a fused pair, and returns how many commands that is.
+// fetchOne fetches a command or a fused pair, and returns how many commands that is, or needsRoom.
 func (cq *completionQueue) fetchOne(t *hostmem.Table, sq *submissionQueue, room int) int {
 	if sq.head == sq.tail || sq.deleting {
 		return 0

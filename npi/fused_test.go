@@ -105,3 +105,51 @@ func TestCrashNeitherPartsNorRepeatsAFusedPair(t *testing.T) {
 		t.Errorf("%d kills left %d pairs in doubt", *kills, doubted)
 	}
 }
+
+func TestFusedPairIsNotStarvedByAQueueBesideIt(t *testing.T) {
+	r := newRig(t)
+	cq := r.createCQ(1, 4)
+	busy, sq := r.createSQ(1, 64, cq), r.createSQ(2, 8, cq)
+	for range 60 {
+		busy.submit(flush)
+	}
+	r.settle()
+	compare, write := r.increment(0)
+	sq.push(compare)
+	sq.submit(write)
+	for range 12 { // Room comes free for one completion at a time.
+		r.until("a completion", func() bool { _, ok := cq.pop(); return ok })
+		r.settle()
+	}
+	equal(t, "the counter", r.device.Bytes()[0], 1)
+}
+
+func TestWaitingForAPartnerLeavesNoTimerBehind(t *testing.T) {
+	r := newRig(t)
+	sq := r.createPair(1, 8)
+	compare, _ := r.increment(0)
+	allocations := func(firstRing func()) float64 {
+		return testing.AllocsPerRun(50, func() {
+			sq.push(compare)
+			firstRing()
+			r.settle()
+			sq.run(flush)
+			clear(sq.cq.completed)
+		})
+	}
+	equal(t, "the allocations with two doorbell writes", allocations(sq.ringBell), allocations(func() {}))
+}
+
+func TestLoneCompareEndsAfterItsQueueHasMoved(t *testing.T) {
+	r := newRig(t, shuffled)
+	sq := r.createPair(1, 8)
+	compare, _ := r.increment(0)
+	for range 2 {
+		sq.run(refused)
+		old, lone := r.f.cqs[1].poller, sq.submit(compare)
+		sq.cq.expect(lone, nvme.AbortedMissingFused)
+		if r.f.cqs[1].poller == old {
+			t.Error("the queue did not move")
+		}
+	}
+}
