@@ -32,14 +32,14 @@ func (v *Volume) describe() {
 		id.ReservationCapabilities = best.namespace.rescap
 		v.sharing.capabilities.Store(uint32(best.namespace.rescap))
 	}
-	id.ReadOnly, id.WriteZeroes, id.Deallocate, id.CompareAndWrite = true, false, false, best.route.fusedBlocks
+	id.ReadOnly, id.WriteZeroes, id.Deallocate, id.CompareAndWrite = true, false, false, best.namespace.fusedBlocks
 	id.WriteCache = id.WriteCache && !v.provisional // A cache that was seen once may still hold writes.
 	for _, vp := range speakers {
 		s, ns := vp.route.session, vp.namespace
 		id.ReadOnly = id.ReadOnly && (ns.readOnly || vp.route.state() != best.route.state())
 		id.WriteCache, id.WriteZeroes, id.Deallocate = id.WriteCache || s.writeCache, id.WriteZeroes || s.writeZeroes, id.Deallocate || s.deallocate
 		// A write may take any of these paths.
-		id.CompareAndWrite = min(id.CompareAndWrite, vp.route.fusedBlocks)
+		id.CompareAndWrite = min(id.CompareAndWrite, ns.fusedBlocks)
 		id.Geometry.AtomicWrite = min(id.Geometry.AtomicWrite, ns.geometry.AtomicWrite, vp.route.maxBlocks)
 		if ns.geometry.AtomicBoundary != id.Geometry.AtomicBoundary {
 			id.Geometry.AtomicWrite = 0

@@ -48,6 +48,9 @@ type pair struct {
 
 	compareResult, writeResult tcp.Result
 
+	nudge     tcp.Command // see nudgeCompare
+	discarded fusedData
+
 	copied              func(error)
 	ownDone, commonDone func(tcp.Result) // the Done of the task's command, now and afterwards
 }
@@ -60,7 +63,7 @@ type fusedData struct {
 
 func newPair() *pair {
 	p := new(pair)
-	for _, d := range []*fusedData{&p.expected, &p.data, &p.stored} {
+	for _, d := range []*fusedData{&p.expected, &p.data, &p.stored, &p.discarded} {
 		d.region.Bytes = make([]byte, bdev.MaxFusedBytes)
 	}
 	p.copied, p.ownDone = p.copyDone, p.commandDone
@@ -68,13 +71,14 @@ func newPair() *pair {
 		p.compareResult = result
 		p.answered()
 	}
+	p.nudge.Done = func(tcp.Result) { p.answered() }
 	return p
 }
 
 // advancePair takes the next step of a Compare and Write, whose blocks have no write fence.
 func (t *task) advancePair(to *route) {
 	switch p := t.pair; {
-	case t.request.Blocks > to.fusedBlocks:
+	case t.request.Blocks > to.fusedBlocks.Load():
 		t.finish(nvme.InvalidField | nvme.DoNotRetry)
 	case p == nil:
 		t.startPair()
@@ -177,10 +181,21 @@ func (p *pair) prepare(out *tcp.Command, to *route, opcode, fuse uint8, data *fu
 func (p *pair) commandDone(result tcp.Result) {
 	if p.task.command.NVMe.Opcode == nvme.OpRead {
 		p.surveyDone(result)
-	} else {
-		p.writeResult = result
-		p.answered()
+		return
 	}
+	if p.writeResult = result; p.unanswered == 2 && result.Status.Code() == nvme.ReservationConflict {
+		p.nudgeCompare()
+	}
+	p.answered()
+}
+
+// nudgeCompare sends a read for no other purpose than to be the next command. SPDK checks the reservation of each
+// command alone. If that refuses only the Write, it answers the Compare when a later command passes the check.
+func (p *pair) nudgeCompare() {
+	t := p.task
+	p.prepare(&p.nudge, t.route, nvme.OpRead, 0, &p.discarded)
+	p.unanswered++
+	t.channel.queueOf(t.route).Submit(&p.nudge)
 }
 
 // surveyDone follows the read that shows which form each block has. If a block differs, the Compare failed at the
@@ -199,16 +214,23 @@ func (p *pair) surveyDone(result tcp.Result) {
 	}
 }
 
-// answered waits for both results, which may come in either order.
+// answered waits for all results, which may come in either order.
 func (p *pair) answered() {
 	if p.unanswered--; p.unanswered > 0 {
 		return
 	}
 	t := p.task
 	result, unrun := verdictOf(p.compareResult, p.writeResult)
+	wrote := succeeded(p.writeResult)
+	if wrote && t.route.session.writeCache { // Even if the pair fails from here on, its host may read the blocks and keep them.
+		t.route.noteWrite(&t.command)
+		t.channel.noteCached(t.route)
+	}
 	switch from, wanted := t.pairCommandEnded(p.writeResult); {
 	case !wanted:
-	case succeeded(p.writeResult):
+	case wrote && p.compareResult.Outcome == tcp.Answered && !succeeded(p.compareResult): // The target did not fuse them.
+		t.finish(bdev.UnknownFate)
+	case wrote:
 		t.blocksDone(from)
 	case !unrun:
 		t.failPair(from, result)

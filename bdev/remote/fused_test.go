@@ -21,13 +21,17 @@ func swap(lba uint64, fill byte, expected ...byte) *hostIO {
 	return io
 }
 
+func encrypted(t testing.TB, v *Volume) bdev.Device {
+	key, err := crypto.NewKey(bytes.Repeat([]byte{1}, 32), bytes.Repeat([]byte{2}, 32))
+	must(t, err)
+	top, err := crypto.NewDevice(v, key, crypto.Plain64)
+	must(t, err)
+	return top
+}
+
 func (w *world) attachEncrypted(p *simPort) *drive {
 	v := w.attach(directSpec(p)).Volume
-	key, err := crypto.NewKey(bytes.Repeat([]byte{1}, 32), bytes.Repeat([]byte{2}, 32))
-	must(w.t, err)
-	top, err := crypto.NewDevice(v, key, crypto.Plain64)
-	must(w.t, err)
-	return w.open(v, top)
+	return w.open(v, encrypted(w.t, v))
 }
 
 func (p *simPort) pairsSeen() (count int) {
@@ -158,5 +162,98 @@ func TestCompareAndWriteGetsTwoIDsBesideABusyNeighbour(t *testing.T) {
 		drives[0].flood(1000)
 		w.settle()
 		drives[1].expect(drives[1].start(swap(0, 9, 0)), nvme.Success, 0, time.Millisecond)
+	})
+}
+
+func TestCompareAndWriteThatAReservationRefusesEndsAtOnce(t *testing.T) {
+	simulate(t, func(_ *testing.T, w *world) {
+		const conflict = nvme.ReservationConflict | nvme.DoNotRetry
+		p := w.newPort()
+		d := w.attachEncrypted(p)
+		p.once(nvme.OpWrite, func(c *simCommand) { c.status = conflict })
+		d.expect(d.start(swap(0, 9, 0)), conflict, 0, time.Second)
+		d.atOnce(swap(0, 9, 0))
+	})
+}
+
+func TestWriteThatRanDespiteItsCompareIsNoSuccess(t *testing.T) {
+	simulate(t, func(_ *testing.T, w *world) {
+		p := w.newPort()
+		d := w.attach(directSpec(p))
+		p.once(nvme.OpWrite, func(c *simCommand) { c.partner.status = nvme.CompareFailure })
+		d.expect(d.start(swap(0, 9, 0)), bdev.UnknownFate, 0, time.Second)
+	})
+}
+
+// A host learns by reading that such a pair ran, and then does not write again.
+func TestFlushCoversAPairOfUnknownFateThatRan(t *testing.T) {
+	for name, interrupted := range map[string]uint8{"before its answer": nvme.OpWrite, "before its flush": nvme.OpFlush} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(t *testing.T, w *world) {
+				ports := []*simPort{w.newPort(), w.newPort()}
+				w.disk.withVolatileCache()
+				spec := directSpec(ports...)
+				spec.Policy = RoundRobin
+				d := w.attach(spec)
+				w.run(time.Second)
+				d.atOnce(flush())
+				for _, p := range ports {
+					p.once(interrupted, func(c *simCommand) {
+						ports[0].intercept, ports[1].intercept = nil, nil
+						if c.delay = time.Millisecond; c.Opcode == nvme.OpFlush {
+							c.status = nvme.InternalError
+						}
+					})
+				}
+				d.cancel(d.start(forced(swap(0, 9, 0))))
+				w.run(10 * time.Millisecond)
+				wantFilled(t, w.disk.data[:blockBytes], 9)
+				d.atOnce(flush())
+				if ports[0].live()[0].unflushed+ports[1].live()[0].unflushed != 0 {
+					t.Error("the flush missed the controller that has the pair's data")
+				}
+			})
+		})
+	}
+}
+
+func TestCompareAndWriteFollowsTheNamespacesUnit(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		p := w.newPort()
+		d := w.attach(directSpec(p))
+		for _, step := range []struct {
+			nsfeat       uint8
+			nacwu, nabsn uint16
+			want         uint32
+		}{
+			{nvme.NSFEATAtomicSizes, 1, 0, 2}, {0, 1, 0, simFusedBlocks}, {nvme.NSFEATAtomicSizes, 3, 7, 1},
+			{nvme.NSFEATAtomicSizes, 0, 0, simFusedBlocks},
+		} {
+			p.describe = func(id *nvme.IdentifyNamespace) { id.NSFEAT, id.NACWU, id.NABSN = step.nsfeat, step.nacwu, step.nabsn }
+			p.announce(1)
+			if w.run(time.Second); d.Info().CompareAndWrite != step.want {
+				t.Fatalf("%d blocks are offered after %+v", d.Info().CompareAndWrite, step)
+			}
+			if step.want < simFusedBlocks {
+				d.expect(d.start(swap(0, 9, make([]byte, step.want+1)...)), nvme.InvalidField|nvme.DoNotRetry, 0, 0)
+			}
+		}
+	})
+}
+
+func TestCompareAndWriteIsNotSentToAStandbyThatLacksIt(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		active, standby := w.newPort(), w.newPort()
+		active.ana, standby.ana = ANAOptimized, ANAInaccessible
+		standby.identify = func(id *nvme.IdentifyController) { id.FUSES = 0 }
+		d := w.attach(directSpec(active, standby))
+		d.atOnce(swap(0, 1, 0))
+		active.setANA(ANAInaccessible)
+		waiting := d.start(swap(0, 2, 1))
+		standby.setANA(ANAOptimized)
+		d.expect(waiting, nvme.InvalidField|nvme.DoNotRetry, 0, time.Second)
+		if w.run(time.Second); standby.pairsSeen() != 0 || d.Info().CompareAndWrite != 0 {
+			t.Errorf("the standby got %d pairs, and %d blocks are offered", standby.pairsSeen(), d.Info().CompareAndWrite)
+		}
 	})
 }

@@ -281,3 +281,23 @@ func TestHostThatLosesItsMemoryEndsOneConnectionAtMost(t *testing.T) {
 		}
 	})
 }
+
+func TestTimeoutIsLateByLessThanTheExpiryInterval(t *testing.T) {
+	simulate(t, func(_ *testing.T, w *world) {
+		p := w.newPort()
+		d := w.attach(directSpec(p))
+		p.intercept = landsAfter(time.Hour)
+		var reads []*hostIO
+		for lba := range uint64(30) {
+			reads = append(reads, d.start(read(lba, 1)))
+			w.run(time.Millisecond)
+		}
+		w.run(DefaultIOTimeout - 40*time.Millisecond)
+		for range 60 { // in steps that are shorter than a tick
+			w.run(time.Millisecond)
+		}
+		for _, io := range reads {
+			d.expect(io, nvme.NamespaceNotReady, DefaultIOTimeout, DefaultIOTimeout+expiryInterval-1)
+		}
+	})
+}

@@ -8,15 +8,15 @@ import (
 
 // route is a volume's namespace on one session, whose identity has been checked there.
 type route struct {
-	session     *session
-	shares      []*tcp.Share // by poller
-	serial      uint64       // later routes have higher ones
-	nsid        uint32
-	maxBlocks   uint32 // in one read or write
-	limits      commandLimits
-	fusedBlocks uint32 // in one Compare and Write
+	session   *session
+	shares    []*tcp.Share // by poller
+	serial    uint64       // later routes have higher ones
+	nsid      uint32
+	maxBlocks uint32 // in one read or write
+	limits    commandLimits
 
 	ana              atomic.Uint32 // an ANAState
+	fusedBlocks      atomic.Uint32 // in one Compare and Write
 	suspectFailures  atomic.Int32  // failed commands that call for revalidation; no I/O goes here until it is done
 	cache            dirtyTracker
 	controllerCaches atomic.Pointer[[]*dirtyTracker] // see cacheAt

@@ -281,11 +281,12 @@ func (sc *scanner) apply(i *validation) {
 	if i.namespace != nil {
 		if vp.route == nil {
 			vp.route = sc.session.newRoute(i.namespace.nsid, v.blockBytes)
-			vp.route.limits, vp.route.fusedBlocks = newCommandLimits(sc.limits, v.blockBytes), i.namespace.fusedBlocks
+			vp.route.limits = newCommandLimits(sc.limits, v.blockBytes)
 			if vp.route.rescap = i.namespace.rescap; v.keeper != nil {
 				vp.route.unconfirmed.Store(1)
 			}
 		}
+		vp.route.fusedBlocks.Store(i.namespace.fusedBlocks)
 		vp.setANA(sc.stateOf(i.namespace))
 		v.identity.FenceTime = max(v.identity.FenceTime, sc.session.fenceTime)
 	}

@@ -2,6 +2,7 @@ package remote
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 
 	"github.com/npid-project/npid/bdev"
@@ -12,6 +13,10 @@ const simFusedBlocks = 8
 
 // pairUp requires the capsules of a fused pair to be next to each other.
 func (c *simConn) pairUp(command *simCommand) {
+	if c.held != nil {
+		c.respond(c.held.CID, nvme.AbortedMissingFused, 0)
+		c.held = nil
+	}
 	first := c.unpaired
 	if (first != nil) != (command.Fuse() == nvme.FlagsFuseSecond) {
 		c.world.t.Fatalf("the host parted a fused pair: %+v came after %+v", command.Command, first)
@@ -43,10 +48,14 @@ func (command *simCommand) compareAndWrite(ns *simNamespace) {
 	}
 }
 
-// answerPair gives the statuses that SPDK would, in either order.
+// answerPair gives the statuses that SPDK would, in either order, unless a test has chosen the Compare's.
 func (command *simCommand) answerPair() {
 	c, compare := command.conn, command.partner
-	switch compare.status = command.status; command.status.Code() {
+	switch compare.status = cmp.Or(compare.status, command.status); command.status.Code() {
+	case nvme.ReservationConflict:
+		c.held = compare
+		c.respond(command.CID, command.status, 0)
+		return
 	case nvme.CompareFailure:
 		command.status = nvme.AbortedFailedFused
 	case nvme.TransientTransportError:

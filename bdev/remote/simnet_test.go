@@ -39,6 +39,7 @@ type simConn struct {
 	qid        uint16
 	writes     map[uint16]*simCommand // waiting for data
 	unpaired   *simCommand
+	held       *simCommand // a Compare whose Write was refused; the next command ends it
 }
 
 func (w *world) dial(ctx context.Context, _, address string) (net.Conn, error) {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"github.com/npid-project/npid/nvme"
 	"github.com/npid-project/npid/test/internal/rig"
 )
 
@@ -56,6 +57,32 @@ func startSPDK(t *testing.T) (address, id, persisted string) {
 func TestSPDKLosesNoUpdateOfTwoCards(t *testing.T) {
 	address, id, _ := startSPDK(t)
 	raceTwoCards(t, address, id)
+}
+
+func TestSPDKRefusesThePairOfAHostThatMayOnlyRead(t *testing.T) {
+	address, id, _ := startSPDK(t)
+	daemon, ctx := rig.StartDaemon(t, rig.Options{}), rig.Context(t)
+	var hosts []*counter
+	for i := range 2 {
+		device, spec := daemon.CreateDevice(t, rig.Function(i)), rig.Volume(id, address)
+		spec.Shared = true
+		daemon.Attach(t, device, spec)
+		hosts = append(hosts, openCounters(t, device, 1)...)
+	}
+	const writeExclusive = 1 << 8
+	_, err := hosts[0].Do(ctx, nvme.Command{Opcode: nvme.OpReservationRegister, NSID: 1}, nvme.Marshal(&nvme.ReservationKeys{Other: 1}))
+	mustSucceed(t, err)
+	_, err = hosts[0].Do(ctx, nvme.Command{Opcode: nvme.OpReservationAcquire, NSID: 1, CDW10: writeExclusive}, nvme.Marshal(&nvme.ReservationKeys{Current: 1}))
+	mustSucceed(t, err)
+	for range 2 {
+		hosts[1].submit(0)
+		if statuses, err := hosts[1].await(ctx); err != nil || statuses[0].Code() != nvme.ReservationConflict {
+			t.Fatalf("the pair gave %v: %v", statuses, err)
+		}
+	}
+	if won, err := hosts[0].tryIncrement(ctx); !won {
+		t.Errorf("the holder's pair did not write: %v", err)
+	}
 }
 
 func TestSPDKStopsOldWritesToAnExclusiveVolume(t *testing.T) {
