@@ -21,7 +21,7 @@ func (d *device) readCommand() *cobra.Command {
 		Example: "  npihost read /run/npid/pf0vf0 --offset 1M --length 4k | xxd",
 	}
 	cmd.Flags().Var(&offset, "offset", "where to start")
-	cmd.Flags().Var(&length, "length", "how much to read (default: all the rest)")
+	cmd.Flags().Var(&length, "length", "how much to read (default, or 0: all the rest)")
 	return d.attachDisk(cmd, func(ctx context.Context, _ *host.Controller, disk *host.Disk) error {
 		return disk.CopyTo(ctx, cmd.OutOrStdout(), int64(offset), int64(length))
 	})

@@ -23,7 +23,7 @@ type target struct {
 
 func (t *target) addFlags(cmd *cobra.Command, defaultLength string) {
 	cmd.Flags().Var(&t.offset, "offset", "start of the range to use")
-	cmd.Flags().Var(&t.length, "length", "length of the range (default: "+defaultLength+")")
+	cmd.Flags().Var(&t.length, "length", "length of the range (default, or 0: "+defaultLength+")")
 	cmd.Flags().BoolVar(&t.force, "force", false, "write even if the range holds data")
 }
 
@@ -50,10 +50,10 @@ func (d *device) verifyCommand() *cobra.Command {
 	t.addFlags(cmd, "up to 16MiB")
 	flags := cmd.Flags()
 	flags.DurationVarP(&o.Duration, "duration", "t", 5*time.Second, "how long to run; 0 is until interrupted")
-	flags.Uint64Var(&o.Commands, "commands", 0, "stop after this many commands instead")
-	flags.IntVar(&o.Queues, "queues", 2, "I/O queues")
-	flags.IntVarP(&o.Depth, "depth", "q", 16, "commands in flight on each queue")
-	flags.Var(&maxIO, "max-size", "largest command (default: the controller's limit)")
+	flags.Uint64Var(&o.Commands, "commands", 0, "stop after this many commands instead; 0 is no limit")
+	flags.IntVar(&o.Queues, "queues", 2, "I/O queues; 0 is the default")
+	flags.IntVarP(&o.Depth, "depth", "q", 16, "commands in flight on each queue; 0 is the default")
+	flags.Var(&maxIO, "max-size", "largest command (default, or 0: the controller's limit)")
 	flags.Uint64Var(&o.Seed, "seed", 0, "seed of the data and the commands (default: random)")
 	flags.BoolVar(&o.TolerateFailures, "tolerate-failures", false, "count failed commands instead of stopping; wrong data still stops")
 	return d.attachReport(cmd, func(ctx context.Context, c *host.Controller) (report.Report, error) {

@@ -45,10 +45,10 @@ func newRootCommand() *cobra.Command {
 		SilenceUsage:  true,
 	}
 	flags := root.PersistentFlags()
-	flags.Uint32VarP(&d.nsid, "nsid", "n", 0, "namespace (default: the first)")
+	flags.Uint32VarP(&d.nsid, "nsid", "n", 0, "namespace (default, or 0: the first)")
 	flags.Var(doorbells{&d.options.Doorbells}, "doorbells", "vfio-user doorbells: auto (as a VM), trapped, or mapped (as SPDK)")
 	flags.BoolVar(&d.options.Poll, "poll", false, "poll for completions instead of taking interrupts")
-	flags.Var(&d.memory, "memory", "DMA memory for vfio-user")
+	flags.Var(&d.memory, "memory", "DMA memory for vfio-user; 0 is 256MiB")
 	flags.DurationVar(&d.options.Timeout, "timeout", time.Minute, "how long the device may stay silent")
 	root.AddCommand(d.identifyCommand(), d.smartCommand(), d.readCommand(), d.writeCommand(),
 		d.verifyCommand(), d.perfCommand(), d.nbdCommand(), d.ublkCommand(),

@@ -34,7 +34,7 @@ func (d *device) copyCommand() *cobra.Command {
 			"  npihost copy /run/npid/pf0vf0 --from-nsid 1 --nsid 2 --to 0",
 	}
 	cmd.Flags().Var(&to, "to", "where the copy goes, in the namespace that --nsid names")
-	cmd.Flags().Uint32Var(&sourceID, "from-nsid", 0, "the namespace that has the range (default: the same)")
+	cmd.Flags().Uint32Var(&sourceID, "from-nsid", 0, "the namespace that has the range (default, or 0: the same)")
 	cobra.CheckErr(cmd.MarkFlagRequired("to"))
 	return d.attachSpan(cmd, func(ctx context.Context, c *host.Controller, disk *host.Disk, s host.Span) error {
 		source, err := c.Namespace(ctx, cmp.Or(sourceID, disk.ID))
