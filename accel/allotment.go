@@ -48,3 +48,6 @@ func (p *Pool) commonUsed() int { return p.stats.UsedBytes - p.allottedUsedBytes
 // HasSpare reports whether size more bytes would leave a quarter of the common part free. Ask it before taking, or
 // keeping, a buffer that a slow peer could hold for long. Then the last quarter is always in motion.
 func (p *Pool) HasSpare(size int) bool { return p.commonUsed()+size <= p.commonLimit()/4*3 }
+
+// HasPlenty is HasSpare for half of the common part. It is for a user who can do without.
+func (p *Pool) HasPlenty(size int) bool { return p.commonUsed()+size <= p.commonLimit()/2 }

@@ -142,7 +142,7 @@ func (p *Pool) own(size int) {
 // Reserve counts memory of the caller's own against the limit, until Unreserve. It
 // refuses to take the pool past half full, so that it never makes Get wait for long.
 func (p *Pool) Reserve(size int) bool {
-	if p.commonUsed()+size > p.commonLimit()/2 {
+	if !p.HasPlenty(size) {
 		return false
 	}
 	p.own(size)

@@ -29,7 +29,7 @@ type Source struct {
 	Extent
 }
 
-// Offload makes an IO one whose data stays on the card. Its sources are read into the poller's buffers, in pieces of
+// Offload makes an IO one whose data stays on the card. Its sources are read into buffers, in pieces of up to
 // MaxTransferBytes. Each read and write passes its disk's checks, limiters and quiesced ranges, as a host's does.
 type Offload struct {
 	Kind OffloadKind

@@ -18,7 +18,7 @@ type offloader struct {
 	channel *DiskChannel
 	queue   list.List[Offload]
 	pieces  []*piece
-	inUse   int
+	buffers buffers
 	sweep   bool // an offload without pieces may be over
 
 	job    poller.Job
@@ -102,7 +102,7 @@ func (s *offloader) step() {
 func (s *offloader) startPieces() {
 	for o := s.queue.Front(); o != nil; o = o.node.Next() {
 		for o.needsPiece() {
-			p := s.acquire(min(o.io.Blocks-o.started, s.channel.maxBlocks()))
+			p := s.acquire(o)
 			if p == nil {
 				return
 			}
@@ -111,18 +111,22 @@ func (s *offloader) startPieces() {
 	}
 }
 
-// acquire returns a piece with a buffer, or has step run again when there may be one. A channel's first piece leaves
-// the devices enough of the pool to fill it. Further ones only add speed, and a slow target or a limiter can hold
-// them for long, so they are for a pool that is three quarters free.
-func (s *offloader) acquire(blocks uint32) *piece {
-	pool, size := s.channel.poller.Accel().Pool(), int(blocks)<<s.channel.disk.blockShift
-	switch {
-	case s.inUse == 0 && !pool.Has(2*MaxTransferBytes):
-		pool.Wait(&s.waiter)
+// acquire returns a piece with a buffer for o's next blocks, or has step run again when there may be one.
+func (s *offloader) acquire(o *Offload) *piece {
+	c := s.channel
+	var buffer []byte
+	switch blocks := min(o.io.Blocks-o.started, c.maxBlocks()); {
+	case s.buffers.inUse == 0:
+		if buffer = s.buffers.first(c, blocks, o.Kind == OffloadCopy && c.isAtomic(o.io.Blocks)); buffer == nil {
+			c.poller.Accel().Pool().Wait(&s.waiter)
+		}
+	case s.buffers.inUse < maxPieces:
+		buffer = s.buffers.further(c, blocks)
+	}
+	if buffer == nil {
 		return nil
-	case s.inUse == maxPieces, s.inUse > 0 && !pool.HasSpare(size+pool.Stats().LimitBytes/2):
-		return nil
-	case s.inUse == len(s.pieces):
+	}
+	if s.buffers.inUse > len(s.pieces) {
 		p := &piece{offloader: s}
 		p.io.Done = p.done
 		s.pieces = append(s.pieces, p)
@@ -132,21 +136,19 @@ func (s *offloader) acquire(blocks uint32) *piece {
 		free++
 	}
 	p := s.pieces[free]
-	p.blocks, p.buffer = blocks, pool.Get(size)
-	s.inUse++
+	p.blocks, p.buffer = uint32(len(buffer)>>c.disk.blockShift), buffer
 	return p
 }
 
 func (s *offloader) release(p *piece) {
 	o := p.offload
-	s.channel.poller.Accel().Pool().Put(p.buffer)
+	s.buffers.put(s.channel, p.buffer)
 	p.offload, p.buffer, p.region, p.io.whole = nil, nil, accel.Region{}, nil
-	s.inUse--
 	o.pieces--
 	o.finishIfIdle()
 }
 
-// piece is up to MaxTransferBytes of an offload. It gathers its sources one after another, so a copy of that size is
+// piece is up to MaxTransferBytes of an offload. It gathers its sources one after another, so a copy that fits is
 // one write, and as atomic as one.
 type piece struct {
 	offloader *offloader

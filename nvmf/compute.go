@@ -3,6 +3,7 @@ package nvmf
 import (
 	"bytes"
 	"crypto/sha256"
+	"slices"
 
 	"github.com/npid-project/npid/bdev"
 	"github.com/npid-project/npid/internal/crc32c"
@@ -13,6 +14,7 @@ import (
 type computation struct {
 	skip, trim int // the bytes that a checksum leaves out of the first block, and of the last
 	sha256     resumableHash
+	lastDword  [4]byte // of a block map so far
 }
 
 // prepareComputation is for Verify too, which only reads.
@@ -80,18 +82,22 @@ func (o *offload) consume(before uint32, data []byte) nvme.Status {
 	return bdev.StatusOf(r.Region.Write(o.sha256.Sum(o.scratch[:0]), 0))
 }
 
-// mapBlocks gives the host a piece's part of the map. Every piece but the last fills whole dwords of it.
+// mapBlocks gives the host a piece's part of the map, in whole dwords. One that the last piece began is given again.
 func (o *offload) mapBlocks(before uint32, data []byte) nvme.Status {
+	const dwordBits = 32
 	r := o.request
-	blockBytes := 1 << r.channel.blockShift
-	blocks := len(data) / blockBytes
-	part := o.scratch[:nvme.BlockMapBytes(uint32(blocks))]
-	clear(part)
-	for i := range blocks {
-		if !bytes.Equal(data[i*blockBytes:][:blockBytes], zeroes[:blockBytes]) {
-			part[i/8] |= 1 << (i % 8)
+	blockBytes, bit := 1<<r.channel.blockShift, before%dwordBits
+	part := o.scratch[:nvme.BlockMapBytes(bit+uint32(len(data)/blockBytes))]
+	if clear(part); bit > 0 {
+		copy(part, o.lastDword[:])
+	}
+	for block := range slices.Chunk(data, blockBytes) {
+		if !bytes.Equal(block, zeroes[:blockBytes]) {
+			part[bit/8] |= 1 << (bit % 8)
 			r.Result++
 		}
+		bit++
 	}
-	return bdev.StatusOf(r.Region.Write(part, int(before/8)))
+	copy(o.lastDword[:], part[len(part)-len(o.lastDword):])
+	return bdev.StatusOf(r.Region.Write(part, int(before/dwordBits)*len(o.lastDword)))
 }

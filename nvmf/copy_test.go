@@ -3,6 +3,7 @@ package nvmf_test
 import (
 	"bytes"
 	"context"
+	"fmt"
 	"slices"
 	"testing"
 	"time"
@@ -228,26 +229,30 @@ func TestOffloadsShareFourBuffersAndEndOnTime(t *testing.T) {
 	equal(t, "the buffers in use at the end", g.poolUsed(), 0)
 }
 
-func TestOffloadsYieldABusyPool(t *testing.T) {
-	g := newRig(t, 1, nvmf.ControllerConfig{})
-	pool := g.poller.Accel().Pool()
-	others := pool.Allot(0, pool.Stats().LimitBytes*3/4)
-	var taken [][]byte
-	for pool.Has(2 * bdev.MaxTransferBytes) {
-		taken = append(taken, pool.Get(2*bdev.MaxTransferBytes))
+func TestOffloadsGiveTheSameResultsWithAFullPool(t *testing.T) {
+	for _, blockBytes := range []int{512, 4096} {
+		const blocks = 301
+		g := newRig(t, 0, nvmf.ControllerConfig{})
+		memory, err := bdev.NewMemory(blockBytes, 2*blocks)
+		g.must(err)
+		g.must(g.subsystem.AddDisk(1, idOf(1), bdev.NewDisk(memory, bdev.DiskOptions{})))
+		for lba := uint64(0); lba < blocks; lba += 1 + lba%7 {
+			g.ok(g.io(blockCommand(nvme.OpWrite, lba, 1), noise(1, blockBytes)))
+		}
+		results := func(lba uint64) (all string) {
+			for _, opcode := range []uint8{nvme.OpCRC32C, nvme.OpSHA256, nvme.OpBlockMap} {
+				x := g.ok(g.io(blockCommand(opcode, lba, blocks), dirty(64)))
+				all += fmt.Sprintf("%x %x\n", x.Result, x.data)
+			}
+			return all
+		}
+		want := results(0)
+		for pool := g.poller.Accel().Pool(); pool.Get(bdev.MaxTransferBytes) != nil; {
+			continue
+		}
+		g.ok(g.io(copyTo(blocks, 0, from(1, 0, 7), from(1, 7, blocks-7))))
+		equal(t, "the results for the copy", results(blocks), want)
 	}
-	g.devices[0].Stall()
-	x := g.io(blockCommand(nvme.OpVerify, 0, diskBlocks), nil)
-	equal(t, "the reads while the pool is empty", g.devices[0].Stalled(), 0)
-	for _, buffer := range taken[:8] {
-		pool.Put(buffer)
-	}
-	g.settle()
-	equal(t, "the reads while it is low", g.devices[0].Stalled(), 1)
-	g.devices[0].Resume()
-	g.settle()
-	g.ok(x)
-	others.Close()
 }
 
 func TestCopyIsChargedToBothVolumes(t *testing.T) {
