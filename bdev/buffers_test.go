@@ -82,3 +82,21 @@ func TestAnAtomicCopyStaysOneWrite(t *testing.T) {
 	g.expect(waiting, nvme.Success)
 	g.expectSeen(g.device, whole...)
 }
+
+func TestAComparePassesStalledNeighbours(t *testing.T) {
+	g := newDiskRig(t, DiskOptions{})
+	data, own := g.writeNoise(), g.disk
+	g.stallNeighbours(func(disk *Disk) {
+		g.disk = disk
+		g.submit(0, OperationCompare, 0, data)
+	})
+	g.disk = own
+	g.wantRoomForConnections()
+	data = data[testBlockBytes:]
+	g.expect(g.submit(0, OperationCompare, 1, data), nvme.Success)
+	for _, at := range []int{0, smallBufferBytes, len(data) - 1} {
+		data[at]++
+		g.expect(g.submit(0, OperationCompare, 1, data), nvme.CompareFailure)
+		data[at]--
+	}
+}

@@ -12,9 +12,9 @@ const (
 	compareChunkBytes = 4096
 )
 
-// compareBuffers hold what a channel's Compares read. They come from the poller's pool.
+// compareBuffers hold what a channel's Compares read. A Compare that gets a small one takes several reads.
 type compareBuffers struct {
-	inUse   int
+	buffers
 	waiting Queue
 	waiter  *accel.Waiter // apart, because it may outlive the channel's use
 	chunk   []byte
@@ -31,16 +31,14 @@ func (b *compareBuffers) acquire(io *IO) bool {
 	return false
 }
 
-// take leaves the device below enough of the pool to finish the read. Only a channel's first Compare may use the
-// pool's last quarter.
 func (b *compareBuffers) take(io *IO) bool {
-	pool, size := io.channel.poller.Accel().Pool(), int(io.Blocks)<<io.channel.disk.blockShift
-	if b.inUse == maxCompares || !pool.Has(2*MaxTransferBytes) || b.inUse > 0 && !pool.HasSpare(size) {
-		return false
+	switch c := io.channel; {
+	case b.inUse == 0:
+		io.buffer.Bytes = b.first(c, io.Blocks, c.isAtomic(io.Blocks))
+	case b.inUse < maxCompares:
+		io.buffer.Bytes = b.further(c, io.Blocks)
 	}
-	b.inUse++
-	io.buffer.Bytes = pool.Get(size)
-	return true
+	return io.buffer.Bytes != nil
 }
 
 // awaitPool is needed only while no Compare of the channel's own is about to give its buffer back.
@@ -71,13 +69,12 @@ func (b *compareBuffers) release(io *IO, status nvme.Status) {
 	if status == nvme.NamespaceNotReady {
 		io.failOverdue(&b.waiting)
 	}
-	io.channel.poller.Accel().Pool().Put(io.buffer.Bytes)
+	b.put(io.channel, io.buffer.Bytes)
 	io.buffer.Bytes = nil
-	b.inUse--
 	b.resume()
 }
 
-// compare returns the outcome of a Compare whose read ended with status.
+// compare returns the outcome of a Compare's latest read, which ended with status.
 func (io *IO) compare(status nvme.Status) nvme.Status {
 	if io.cancelled {
 		return nvme.AbortRequested
@@ -89,10 +86,11 @@ func (io *IO) compare(status nvme.Status) nvme.Status {
 	if buffers.chunk == nil {
 		buffers.chunk = make([]byte, compareChunkBytes)
 	}
-	stored, chunk := io.buffer.Bytes[:io.bytes], buffers.chunk
+	stored, chunk := io.buffer.Bytes[:io.request.Blocks<<io.channel.disk.blockShift], buffers.chunk
+	start := int(io.bytes) - len(stored)
 	for offset := 0; offset < len(stored); offset += len(chunk) {
 		chunk = chunk[:min(len(chunk), len(stored)-offset)]
-		if err := io.region.Read(chunk, offset); err != nil {
+		if err := io.region.Read(chunk, start+offset); err != nil {
 			return StatusOf(err)
 		}
 		if !bytes.Equal(chunk, stored[offset:][:len(chunk)]) {

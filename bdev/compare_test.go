@@ -7,14 +7,15 @@ import (
 	"github.com/npid-project/npid/nvme"
 )
 
-func TestCompareWaitsForThePoolAndGivesItsBufferBack(t *testing.T) {
+func TestAnAtomicCompareWaitsForThePoolAndGivesItsBufferBack(t *testing.T) {
 	g := newDiskRig(t, DiskOptions{})
+	g.disk = g.diskOn(atomicWrites{g.device})
 	pool := g.pollers[0].Accel().Pool()
 	var taken [][]byte
 	for pool.Has(accel.MaxBufferBytes) {
 		taken = append(taken, pool.Get(accel.MaxBufferBytes))
 	}
-	compare := g.submit(0, OperationCompare, 0, filled(0, 1))
+	compare := g.submit(0, OperationCompare, 0, filled(0, longestBlocks))
 	g.settle()
 	equal(t, "reads while the pool is empty", len(g.device.seen), 0)
 	for _, buffer := range taken {
@@ -22,5 +23,6 @@ func TestCompareWaitsForThePoolAndGivesItsBufferBack(t *testing.T) {
 	}
 	g.settle()
 	g.expect(compare, nvme.Success)
+	g.expectSeen(g.device, seen{OpRead, 0, longestBlocks, false})
 	equal(t, "bytes of the pool in use", pool.Stats().UsedBytes, 0)
 }

@@ -218,6 +218,7 @@ func (io *IO) issue() {
 			io.useData(io.region, int(io.lba-io.LBA)<<c.disk.blockShift)
 		}
 	case io.Op == OperationCompare:
+		r.Blocks = min(r.Blocks, uint32(len(io.buffer.Bytes)>>c.disk.blockShift))
 		io.useData(&io.buffer, 0)
 	case io.Op == OperationWriteZeroes && !c.disk.info.Load().WriteZeroes:
 		r.Op = OpWrite
@@ -279,9 +280,10 @@ func (io *IO) requestDone(status nvme.Status) {
 	} else {
 		io.lba, io.left, io.bytes = io.lba+uint64(blocks), io.left-blocks, io.bytes+uint64(blocks)<<c.disk.blockShift
 	}
+	if io.Op == OperationCompare {
+		status = io.compare(status)
+	}
 	switch {
-	case io.Op == OperationCompare:
-		io.finish(io.compare(status))
 	case status != nvme.Success || io.left == 0 && io.nextRange == io.ranges:
 		io.finish(status)
 	default:
