@@ -234,6 +234,9 @@ func testChannelsInParallel(r *rig) {
 }
 
 func testNoAllocation(r *rig) {
+	if raceDetector {
+		r.Skip("the race detector makes sync.Pool drop what the portable cipher puts back")
+	}
 	jobs := []*job{r.newJob(write, 4096), r.newJob(read, 4096), r.newJob(compressedWrite, 32<<10), r.newJob(compressedRead, 32<<10)}
 	allocations := testing.AllocsPerRun(200, func() {
 		r.start(jobs...)
