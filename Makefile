@@ -5,7 +5,9 @@ PACKAGE_DIR ?= dist
 FUZZ_TIME ?= 1m
 
 MODULE := github.com/npid-project/npid
-GO_BUILD := CGO_ENABLED=0 go build -ldflags '-X $(MODULE)/internal/version.release=$(VERSION)'
+# Not default.pgo, with which each test that builds npid would compile everything again.
+PGO ?= cmd/npid/bench.pgo
+GO_BUILD := CGO_ENABLED=0 go build -pgo $(PGO) -ldflags '-X $(MODULE)/internal/version.release=$(VERSION)'
 
 # Tools are pinned here, which keeps them out of the module's requirements.
 LINT_VERSION := 2.12.2
@@ -31,7 +33,7 @@ SYSTEM_TESTS = $(shell grep -hoP '^func \KTest\w+' $(SYSTEM_FILES) | paste -sd '
 # These do not fit in CI's half hour.
 LONG_LAB_TESTS := ^Test(GuestKeepsItsDiskWhileTheDaemonIsAway|Driver|GuestIOMMU|VirtioMem|UpdateUnderLinux|ExportWipeAndApplyUnderLinux|OPI|PackageUnderSystemd|Ublk|Migration|MigrationOfAnExclusiveVolume|LinuxBootsFromVirtio|RestartsUnderLinux|SharedVolumeUnderLinux|CompressOnVDO)$$
 
-.PHONY: build prebuilt-tools grpcurl vault precompile test test-race test-arm64 test-purego test-lookaside test-invariants test-compat test-system test-lab test-lab-long lint generate check-generated fuzz bench packages clean
+.PHONY: build prebuilt-tools grpcurl vault precompile test test-race test-arm64 test-purego test-lookaside test-invariants test-compat test-system test-lab test-lab-long lint generate check-generated fuzz bench profile packages clean
 
 build:
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -50,7 +52,7 @@ vault:
 precompile:
 	$(GO_TEST) -race -exec true ./...
 	GOARCH=arm64 $(GO_TEST) -exec true $(DATA_PATH)
-	GOARCH=arm64 go build ./...
+	for arch in $(ARCHES); do GOARCH=$$arch $(GO_BUILD) -o /dev/null ./cmd/... || exit; done
 	$(NFPM) --version
 
 test:
@@ -121,8 +123,15 @@ fuzz:
 		go test -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZ_TIME) -fuzzminimizetime 100x "$$(dirname "$$file")" || exit; \
 	done
 
-bench:
-	go run ./test/bench $(BENCH_FLAGS)
+bench: build
+	go run ./test/bench --npid bin/npid $(BENCH_FLAGS)
+
+# Renews the profile that guides the compiler.
+profile:
+	rm -rf bin/profiles && mkdir -p bin/profiles
+	GOFLAGS=-trimpath go run ./test/bench --profiles bin/profiles --no-floor --runs 4 --duration 1s \
+		--rows '^rand(read|write)-4k|^vm32-(read|write)-qd.-0us(-virtio)?$$'
+	go tool pprof -proto -output $(PGO) bin/profiles/*.pprof
 
 packages:
 	mkdir -p dist $(PACKAGE_DIR)

@@ -14,6 +14,7 @@ type settings struct {
 	spdkTree string
 	program  string // npid
 	baseline string // another npid to compare with
+	profiles string // a folder
 	runs     int
 	duration time.Duration
 	shrink   int
@@ -48,11 +49,12 @@ type bench struct {
 // subject is a program that presents devices.
 type subject struct {
 	*process
-	paths  []string
-	open   func(ctx context.Context, path string, o guestOptions) (guest, error)
-	layout layout
-	pauses bool                                         // It is never idle, so it is stopped between its runs.
-	busy   func(context.Context) (time.Duration, error) // by its own account
+	paths   []string
+	open    func(ctx context.Context, path string, o guestOptions) (guest, error)
+	layout  layout
+	pauses  bool                                         // It is never idle, so it is stopped between its runs.
+	busy    func(context.Context) (time.Duration, error) // by its own account
+	profile func(time.Duration) error
 }
 
 // contender is one of the things that a row compares.
@@ -226,7 +228,9 @@ func (b *bench) runTrial(ctx context.Context, t trial) (sample, error) {
 		}
 		calls, polls := t.syscalls.read()
 		used, err = t.observe(func(*sample) error {
-			return beside(ctx, t.meanwhile, func() error { return d.run(ctx, b.duration) })
+			return t.profiled(ctx, b.duration, func() error {
+				return beside(ctx, t.meanwhile, func() error { return d.run(ctx, b.duration) })
+			})
 		})
 		callsAfter, pollsAfter := t.syscalls.read()
 		after, errAfter := t.busy(ctx)

@@ -34,6 +34,7 @@ func run(ctx context.Context, arguments []string, output, progress io.Writer) er
 	flags.StringVar(&b.spdkTree, "spdk", "", "also measure the SPDK tree in `DIR`, built with --with-vfio-user")
 	flags.StringVar(&b.program, "npid", "", "measure this `PROGRAM`, and do not build one")
 	flags.StringVar(&b.baseline, "baseline", "", "also measure another build of npid, this `PROGRAM`")
+	flags.StringVar(&b.profiles, "profiles", "", "save a CPU profile of each of npid's runs in `DIR`, which spoils the figures")
 	flags.IntVar(&b.runs, "runs", 61, "measure everything `N` times")
 	flags.DurationVar(&b.duration, "duration", 40*time.Millisecond, "the length of one run, after its warm-up")
 	flags.IntVar(&b.shrink, "shrink", 1, "divide the numbers of tenants and volumes by `N`, to try the benchmark out")

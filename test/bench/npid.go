@@ -60,9 +60,13 @@ func (b *bench) startDaemon(ctx context.Context, program string, plan deployment
 	}
 	d.subject = subject{open: openNVMe, layout: plain64, busy: d.busyTime}
 	d.layout.sectorShift, d.layout.compress = plan.exports[0].sectorShift, plan.compress
+	profiled := b.profiles != "" && program == b.program
+	if profiled {
+		d.profile = func(length time.Duration) error { return d.saveProfile(b.profiles, length) }
+	}
 	d.process, err = startProcess(slices.Concat(plan.otherCPUs, plan.pollerCPUs), d.folder,
 		program, "serve", "--config", config, "--state-dir", filepath.Join(d.folder, "state"), "--run-dir", d.folder,
-		"--metrics", "unix:"+d.metricsPath())
+		"--metrics", "unix:"+d.metricsPath(), fmt.Sprint("--pprof=", profiled))
 	if err != nil {
 		return nil, err
 	}
