@@ -26,6 +26,7 @@ import (
 var (
 	tenantCount = flag.Int("tenants", 64, "tenants whose target stops, up to 64")
 	queueCount  = flag.Int("queues", 2, "full queues of each")
+	cgroup      = flag.String("cgroup", "", "run the daemon in the cgroup `DIR`, whose memory limit is 256 MiB")
 )
 
 const memoryLimit = 256 << 20
@@ -78,6 +79,15 @@ func peakResidentBytes(t *testing.T, pid int) int {
 	return kibibytes << 10
 }
 
+// limitMemory returns a command for the daemon's shell.
+func limitMemory(t *testing.T) string {
+	if *cgroup == "" {
+		return fmt.Sprint("export GOMEMLIMIT=", memoryLimit/100*60) // as the daemon sets it in such a cgroup
+	}
+	t.Setenv("CGROUP", *cgroup)
+	return `echo $$ >"$CGROUP/cgroup.procs"`
+}
+
 // Each tenant has its own host NQN and two paths. Their target stops, they fill their queues with the largest
 // writes or Compares, and then they reset their controllers.
 func TestMemoryBesideTenantsWhoseTargetStops(t *testing.T) {
@@ -91,8 +101,10 @@ func TestMemoryBesideTenantsWhoseTargetStops(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			server, other := startTarget(t, *tenantCount, c.inCapsuleBytes), startTarget(t, 1, 0)
-			t.Setenv("GOMEMLIMIT", strconv.Itoa(memoryLimit/100*60)) // as the daemon sets it in such a cgroup
-			d := rig.StartDaemon(t, rig.Options{Pollers: 2, Config: "drain_timeout: 100ms\nvolumes: {multipath: round-robin}\nfabric: {defaults: {keep_alive_timeout: 2m}}\n"})
+			d := rig.StartDaemon(t, rig.Options{
+				Pollers: 2, Shell: limitMemory(t),
+				Config: "drain_timeout: 100ms\nvolumes: {multipath: round-robin}\nfabric: {defaults: {keep_alive_timeout: 2m}}\n",
+			})
 			add := func(server *target.Target, number int, paths ...string) *tenant {
 				volume := rig.Volume(server.Namespaces[number%len(server.Namespaces)].UUID.String())
 				volume.Connection = &npidv1.Connection{Subnqn: server.NQN(), Hostnqn: fmt.Sprint("nqn.2026-01.test:", number), Paths: paths}
