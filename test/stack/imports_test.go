@@ -16,7 +16,7 @@ import (
 // ranks lists the product's packages from the lowest up. Each may import only those before it.
 var ranks = strings.Fields(`
 	internal/uring
-	internal/invariants internal/list internal/commit internal/crc32c internal/prefetch internal/ffdhe internal/dirlock internal/acl internal/logqueue internal/version internal/keytext
+	internal/invariants internal/list internal/yamlhint internal/commit internal/crc32c internal/prefetch internal/ffdhe internal/dirlock internal/acl internal/logqueue internal/version internal/keytext
 	proto/sma/nvme proto/sma/nvmf proto/sma/nvmf_tcp proto/sma/virtio_blk proto/sma proto/npid/v1
 	nvme nvme/auth internal/reservation internal/windowfile
 	accel/xts internal/compressed accel accel/lookaside/internal/engine accel/lookaside

@@ -10,13 +10,14 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/npid-project/npid/internal/yamlhint"
 )
 
 // Load reads a file over the defaults. Its error lists every fault, each with its line and key.
@@ -51,21 +52,9 @@ func parse(path string, text []byte) (*Config, error) {
 	return c, nil
 }
 
-// slips are common causes of an error, which the parser's own words do not name.
-var slips = []struct {
-	form  *regexp.Regexp
-	cause string
-}{
-	{regexp.MustCompile(`(?m)^ *\t[ \t]*[^\s#]`), "YAML is indented with spaces, and this line has a tab"},
-	{regexp.MustCompile(`(?m)^[^#\n]*\x{a0}`), "this line has a no-break space, as if pasted from a web page; use a plain one"},
-	{regexp.MustCompile("(?m)^```"), "this line is a Markdown fence; remove it"},
-}
-
 func findSlip(path string, text []byte) error {
-	for _, slip := range slips {
-		if at := slip.form.FindIndex(text); at != nil {
-			return fmt.Errorf("%s:%d: %s", path, 1+bytes.Count(text[:at[0]], []byte("\n")), slip.cause)
-		}
+	if line, cause, found := yamlhint.Find(text); found {
+		return fmt.Errorf("%s:%d: %s", path, line, cause)
 	}
 	return nil
 }

@@ -13,6 +13,7 @@ import (
 	"go.yaml.in/yaml/v3"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"github.com/npid-project/npid/internal/yamlhint"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
@@ -39,12 +40,12 @@ func Parse(text []byte) ([]*Device, error) {
 	if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 		return nil, errors.New("the file is empty; for no devices, write `devices: []`")
 	} else if err != nil {
-		return nil, err
+		return nil, syntaxError(text, err)
 	}
 	if err := decoder.Decode(&second); err == nil && !isNull(second.Content[0]) {
 		return nil, &Mistake{second.Line, "a second YAML document starts here, and only one is read"}
 	} else if err != nil && !errors.Is(err, io.EOF) {
-		return nil, err
+		return nil, syntaxError(text, err)
 	}
 	p := &parser{lines: map[string]int{}}
 	root := document.Content[0]
@@ -59,6 +60,13 @@ func Parse(text []byte) ([]*Device, error) {
 		devices = append(devices, p.device(node))
 	}
 	return devices, p.err
+}
+
+func syntaxError(text []byte, err error) error {
+	if line, cause, found := yamlhint.Find(text); found {
+		return &Mistake{line, cause}
+	}
+	return err
 }
 
 func (p *parser) failf(line int, format string, arguments ...any) {

@@ -69,10 +69,10 @@ func TestMistakesNameTheirLine(t *testing.T) {
 		{"nsid: 10", "read_only: false", `line 16: mapping key "read_only" already defined`},
 		{"- 192", "192", "line 11: connection.discovery: want a list"},
 		{`serial: "007"`, "tcp: {}", "line 4: tcp cannot go with pcie"},
-		{"    serial", "\tserial", "line "},
+		{"    serial", "\tserial", "line 4: YAML is indented with spaces"},
 		{"nsid: 10\n", "nsid: 10\n---\ndevices: []\n", "line 17: a second YAML document"},
-		{"devices:", "```yaml\ndevices:", "cannot start any token"},
-		{"nsid: 10", "nsid:\u00a010", "line 16"},
+		{"devices:", "```yaml\ndevices:", "line 1: this line is a Markdown fence"},
+		{"nsid: 10", "nsid:\u00a010", "line 16: this line has a no-break space"},
 		{clean, "devices:\n", "line 1: there are no devices"},
 		{clean, "# nothing\n", "the file is empty"},
 	} {
