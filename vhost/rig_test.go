@@ -50,6 +50,8 @@ type storage struct {
 
 	mu       sync.Mutex
 	blocks   uint64
+	geometry bdev.Geometry
+	readOnly bool // It only says so, and would still take a write.
 	holding  bool
 	failWith nvme.Status
 	held     map[*bdev.Request]*storageChannel
@@ -69,7 +71,9 @@ func (s *storage) await(t testing.TB, what string, holds func() bool) {
 
 func (s *storage) Info() bdev.Info {
 	info := s.Memory.Info()
-	s.with(func() { info.Blocks, info.WriteCache = s.blocks, true })
+	s.with(func() {
+		info.Blocks, info.Geometry, info.ReadOnly, info.WriteCache = s.blocks, s.geometry, s.readOnly, true
+	})
 	return info
 }
 
@@ -184,6 +188,12 @@ func (r *rig) serve() {
 	must(r.t, err)
 	r.device.SetDisk(bdev.NewDisk(r.storage, bdev.DiskOptions{}), testSerial)
 	must(r.t, r.device.Serve(r.path))
+}
+
+// change alters the storage's description, and tells the device.
+func (r *rig) change(alter func()) {
+	r.storage.with(alter)
+	r.device.DiskChanged()
 }
 
 const usualFeatures = virtio.Flush | virtio.BlockSize | virtio.Indirect | virtio.EventIndex

@@ -50,6 +50,7 @@ const (
 	ReadOnly   = 1 << 5
 	BlockSize  = 1 << 6
 	Flush      = 1 << 9
+	Topology   = 1 << 10
 	Multiqueue = 1 << 12
 	Discard    = 1 << 13
 	Zeroes     = 1 << 14
