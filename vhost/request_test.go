@@ -161,22 +161,26 @@ func TestAQueueAsksForKicksOnlyWhileItSleeps(t *testing.T) {
 	}
 }
 
-func TestAResizeIsAnnounced(t *testing.T) {
-	r := newDevice(t, 512, Config{}).attach(usualFeatures)
+// watchConfig returns a function that takes the device's next announcement of a change, if there is one.
+func (r *rig) watchConfig() (announced func() bool) {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	must(t, err)
-	defer closeAll(pair[:]...)
-	must(t, r.conn.Tell(virtio.SetBackendReqFD, nil, pair[1]))
-	announced := func() bool {
+	must(r.t, err)
+	r.t.Cleanup(func() { closeAll(pair[:]...) })
+	must(r.t, r.conn.Tell(virtio.SetBackendReqFD, nil, pair[1]))
+	return func() bool {
 		header := make([]byte, headerBytes)
 		n, _, _ := unix.Recvfrom(pair[0], header, unix.MSG_DONTWAIT)
 		return n == headerBytes && le.Uint32(header) == backendConfigChange
 	}
+}
+
+func TestAResizeIsAnnounced(t *testing.T) {
+	r := newDevice(t, 512, Config{}).attach(usualFeatures)
+	announced := r.watchConfig()
 	grow := func() {
-		_, _, err = r.conn.Size()
+		_, _, err := r.conn.Size()
 		must(t, err)
-		r.storage.with(func() { r.storage.blocks += 8 })
-		r.device.DiskChanged()
+		r.change(func() { r.storage.blocks += 8 })
 	}
 	if grow(); announced() {
 		t.Error("a stopped device sent a message")
@@ -191,4 +195,41 @@ func TestAResizeIsAnnounced(t *testing.T) {
 		t.Errorf("the size is %d: %v", size, err)
 	}
 	r.succeed(typeRead, diskBytes/512+15, writable(dataAt, 512))
+}
+
+func TestAResizeLeavesRequestsInFlightAlone(t *testing.T) {
+	const writes, added = 3, diskBytes / 512
+	r := newDevice(t, 512, Config{}).attach(usualFeatures)
+	announced := r.watchConfig()
+	_, _, err := r.conn.Size()
+	must(t, err)
+	data := r.start(0).fill(dataAt+512*writes, 512, 9)
+	if status := r.do(typeWrite, added, readable(dataAt+512*writes, 512)); status != statusIOError {
+		t.Fatalf("a write past the end has status %d", status)
+	}
+	r.hold(writes)
+
+	r.change(func() { r.storage.blocks, r.storage.holding = added+1, false })
+	if size, _, err := r.conn.Size(); size != diskBytes+512 || !announced() {
+		t.Errorf("the size is %d, or was not announced: %v", size, err)
+	}
+	r.send(3*writes, typeWrite, added, readable(dataAt+512*writes, 512))
+	if head, status, _ := r.next(); head != 3*writes || status != statusOK {
+		t.Fatalf("request %d ended with status %d, want the write of the new block to pass those that hang", head, status)
+	}
+
+	r.storage.release()
+	for range writes {
+		if head, status, _ := r.next(); status != statusOK {
+			t.Errorf("request %d ended with status %d", head, status)
+		}
+	}
+	if stored := r.storage.Bytes(); !bytes.HasPrefix(stored, r.memory[dataAt:][:512*writes]) || !bytes.HasPrefix(stored[diskBytes:], data) {
+		t.Error("a write was lost")
+	}
+	r.storage.with(func() {
+		if got := r.storage.seen.requests; got != writes+1 {
+			t.Errorf("the disk got %d requests for %d writes", got, writes+1)
+		}
+	})
 }
