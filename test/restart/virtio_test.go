@@ -1,11 +1,16 @@
 package restart
 
 import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
 	"testing"
 	"time"
 
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/workload"
+	"github.com/npid-project/npid/internal/target"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 	"github.com/npid-project/npid/test/internal/rig"
 )
@@ -48,6 +53,78 @@ func TestAVirtioStopWaitsForWriteFences(t *testing.T) {
 	if fences := s.daemon.Describe(t, id).GetFences(); err != nil || fences != 0 || time.Since(crashed) < time.Second {
 		t.Errorf("the device stopped after %v, with %d write fences: %v", time.Since(crashed), fences, err)
 	}
+}
+
+// openVirtio gives a daemon a disk with the site's first volume, unencrypted and reached through address.
+func (s *site) openVirtio(t *testing.T, daemon *rig.Daemon, address string) *host.Disk {
+	t.Helper()
+	return rig.OpenDisk(t, daemon.CreateVirtio(t, 0, &npidv1.VolumeSpec{
+		Id: s.target.VolumeIDs[0], Connection: &npidv1.Connection{Subnqn: target.DefaultNQN, Paths: []string{address}},
+	}))
+}
+
+func TestAReplayedVirtioWriteWaitsWhileItsOldCopyMayLand(t *testing.T) {
+	s := newSite(t, endlessFence, 1)
+	relay := rig.StartRelay(t, s.target.Address)
+	disk := s.openVirtio(t, s.daemon, relay.Address)
+	witness := s.openVirtio(t, rig.StartDaemon(t, rig.Options{}), s.target.Address) // It knows of no fence.
+	replayed := strandBlock(t, relay, disk, 'o')
+	s.daemon.Crash(t)
+
+	ctx := rig.Context(t)
+	mustSucceed(t, disk.WriteAt(ctx, rig.BlockOf('n'), 4096)) // The path is back, and only one block is fenced.
+	brief, cancel := context.WithTimeout(ctx, 200*time.Millisecond)
+	defer cancel()
+	if err := disk.WriteAt(brief, rig.BlockOf('n'), 0); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("while the old copy may still land, a newer write gave %v", err)
+	}
+	if len(replayed) > 0 {
+		t.Errorf("while the old copy may still land, the replay gave %v", <-replayed)
+	}
+	if !startsWith(t, witness, 0) {
+		t.Error("a write reached the target before the old copy")
+	}
+	relay.Deliver()
+	rig.Eventually(t, "the old copy to land", func() bool { return startsWith(t, witness, 'o') })
+}
+
+func TestAReplayedVirtioWriteRunsAfterTheFenceTime(t *testing.T) {
+	const fenceTime = time.Second
+	s := newSite(t, fmt.Sprintf("fabric: {defaults: {fence_time: %v}}", fenceTime), 1)
+	relay := rig.StartRelay(t, s.target.Address)
+	disk := s.openVirtio(t, s.daemon, relay.Address)
+	replayed := strandBlock(t, relay, disk, 'o') // The old copy never arrives.
+	killed := time.Now()
+	s.daemon.Kill(t)
+	if mustSucceed(t, <-replayed); time.Since(killed) < fenceTime {
+		t.Errorf("the replay completed after only %v", time.Since(killed))
+	}
+	if !startsWith(t, disk, 'o') {
+		t.Error("the replay was lost")
+	}
+	if mustSucceed(t, disk.WriteAt(rig.Context(t), rig.BlockOf('n'), 0)); !startsWith(t, disk, 'n') {
+		t.Error("a newer write was lost")
+	}
+}
+
+// strandBlock clears the first block, and returns once the relay holds a write that fills it.
+func strandBlock(t *testing.T, relay *rig.Relay, disk *host.Disk, fill byte) <-chan error {
+	t.Helper()
+	mustSucceed(t, disk.WriteAt(rig.Context(t), rig.BlockOf(0), 0)) // Only a connection that exists can be held.
+	relay.Hold()
+	ctx, cancel := context.WithCancel(rig.Context(t))
+	written := make(chan error, 1)
+	go func() { written <- disk.WriteAt(ctx, rig.BlockOf(fill), 0); close(written) }()
+	t.Cleanup(func() { cancel(); <-written })
+	rig.Eventually(t, "the write to be sent", func() bool { return relay.Holds(rig.BlockOf(fill)) })
+	return written
+}
+
+func startsWith(t *testing.T, disk *host.Disk, fill byte) bool {
+	t.Helper()
+	found := make([]byte, 4096)
+	mustSucceed(t, disk.ReadAt(rig.Context(t), found, 0))
+	return bytes.Equal(found, rig.BlockOf(fill))
 }
 
 // BenchmarkVirtioStopAndStart is what a disk with four queues and an unflushed write adds to the pause of a migration.

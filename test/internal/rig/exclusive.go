@@ -42,14 +42,11 @@ func StartCard(t testing.TB, address, subNQN, volumeID string) *Card {
 func (c *Card) Open(t testing.TB) {
 	t.Helper()
 	c.Attach(t, c.device, c.spec)
-	controller, err := host.Open(Context(t), c.device.GetPath(), host.Options{})
-	must(t, err)
-	t.Cleanup(controller.Abandon)
-	c.disk, err = controller.OpenDisk(Context(t), 0)
-	must(t, err)
+	c.disk = OpenDisk(t, c.device)
 }
 
-func blockOf(fill byte) []byte { return bytes.Repeat([]byte{fill}, 4096) }
+// BlockOf is 4 KiB of one byte.
+func BlockOf(fill byte) []byte { return bytes.Repeat([]byte{fill}, 4096) }
 
 // StrandWrite returns once a write of the first block is held in a relay.
 func (c *Card) StrandWrite(t testing.TB, fill byte) (in *Relay, result <-chan error) {
@@ -59,14 +56,14 @@ func (c *Card) StrandWrite(t testing.TB, fill byte) (in *Relay, result <-chan er
 			return p.GetState() != npidv1.PathState_PATH_STATE_LIVE
 		})
 	})
-	must(t, c.disk.WriteAt(Context(t), blockOf(0), 0))
+	must(t, c.disk.WriteAt(Context(t), BlockOf(0), 0))
 	c.Relays[0].Hold()
 	c.Relays[1].Hold()
 	ctx, done := Context(t), make(chan error, 1)
-	go func() { done <- c.disk.WriteAt(ctx, blockOf(fill), 0) }()
+	go func() { done <- c.disk.WriteAt(ctx, BlockOf(fill), 0) }()
 	at := -1
 	Eventually(t, "the write to be sent", func() bool {
-		at = slices.IndexFunc(c.Relays[:], func(r *Relay) bool { return r.Holds(blockOf(fill)) })
+		at = slices.IndexFunc(c.Relays[:], func(r *Relay) bool { return r.Holds(BlockOf(fill)) })
 		return at >= 0
 	})
 	c.Relays[1-at].Deliver()
@@ -76,12 +73,12 @@ func (c *Card) StrandWrite(t testing.TB, fill byte) (in *Relay, result <-chan er
 // outlasts writes the first block, has deliver send an older write of it, and checks that the newer one stays.
 func (c *Card) outlasts(t testing.TB, deliver func()) {
 	t.Helper()
-	must(t, c.disk.WriteAt(Context(t), blockOf('n'), 0))
+	must(t, c.disk.WriteAt(Context(t), BlockOf('n'), 0))
 	deliver()
-	found := blockOf(0)
+	found := BlockOf(0)
 	for range 20 { // Nobody is told when a dead connection's write has run.
 		time.Sleep(10 * time.Millisecond)
-		if must(t, c.disk.ReadAt(Context(t), found, 0)); !bytes.Equal(found, blockOf('n')) {
+		if must(t, c.disk.ReadAt(Context(t), found, 0)); !bytes.Equal(found, BlockOf('n')) {
 			t.Fatalf("an old write has landed: the block starts with %q", found[:4])
 		}
 	}
@@ -120,5 +117,5 @@ func CheckExclusive(t *testing.T, address, subNQN, volumeID string) {
 		return a.Describe(t, volumeID).GetState() == npidv1.VolumeState_VOLUME_STATE_LOST
 	})
 	a.Detach(t, volumeID)
-	must(t, b.disk.WriteAt(Context(t), blockOf('n'), 0))
+	must(t, b.disk.WriteAt(Context(t), BlockOf('n'), 0))
 }

@@ -6,7 +6,19 @@ import (
 
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/workload"
+	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
+
+// OpenDisk attaches a host to a device until the test ends, and returns its first disk.
+func OpenDisk(t testing.TB, device *npidv1.Device) *host.Disk {
+	t.Helper()
+	controller, err := host.Open(Context(t), device.GetPath(), host.Options{})
+	must(t, err)
+	t.Cleanup(controller.Abandon)
+	disk, err := controller.OpenDisk(Context(t), 0)
+	must(t, err)
+	return disk
+}
 
 // Load is the project's own host, running verified I/O in the background.
 type Load struct {
