@@ -128,22 +128,26 @@ func startsWith(t *testing.T, disk *host.Disk, fill byte) bool {
 }
 
 // BenchmarkVirtioStopAndStart is what a disk with four queues and an unflushed write adds to the pause of a migration.
+// Each round stops it on one daemon, and starts it on the other.
 func BenchmarkVirtioStopAndStart(b *testing.B) {
 	s, ctx := newSite(b, "", 1), b.Context()
-	check := func(err error) {
-		if err != nil {
-			b.Fatal(err)
-		}
-	}
-	device := s.daemon.CreateVirtio(b, 0, rig.Volume(s.target.VolumeIDs[0], s.target.Address))
-	for b.Loop() {
+	volume, other := rig.Volume(s.target.VolumeIDs[0], s.target.Address), rig.StartDaemon(b, rig.Options{Pollers: 2, Supervised: true})
+	source, destination := s.daemon.CreateVirtio(b, 0, volume), other.CreateVirtio(b, 0, volume)
+	start := func(device *npidv1.Device) *host.Controller {
 		controller, err := host.Open(ctx, device.GetPath(), host.Options{})
-		check(err)
+		mustSucceed(b, err)
 		for range 4 {
 			disk, err := controller.OpenDisk(ctx, 0)
-			check(err)
-			check(disk.WriteAt(ctx, make([]byte, 4096), 0))
+			mustSucceed(b, err)
+			mustSucceed(b, disk.WriteAt(ctx, make([]byte, 4096), 0))
 		}
-		check(controller.Close(ctx))
+		return controller
 	}
+	controller := start(source)
+	for b.Loop() {
+		mustSucceed(b, controller.Close(ctx))
+		controller = start(destination)
+		source, destination = destination, source
+	}
+	mustSucceed(b, controller.Close(ctx))
 }
