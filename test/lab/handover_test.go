@@ -66,7 +66,7 @@ func TestMigrationOfAnExclusiveVolume(t *testing.T) {
 		t.Fatal("the guest did not boot")
 	}
 	for _, c := range []card{to, from} { // A guest that has not written can go back as it came.
-		guest = guest.migrate(startOn(c, "-incoming", "defer"), func() {})
+		guest = guest.migrate(startOn(c, "-incoming", "defer"), nil)
 		guest.run(fmt.Sprintf(readMiB, 0) + " iflag=direct of=/dev/null")
 	}
 	to.await(online, true)
@@ -87,7 +87,7 @@ func TestMigrationOfAnExclusiveVolume(t *testing.T) {
 
 	// This one has the whole VM, and is never let run. QEMU starts the device all the same when it reconnects.
 	paused := startOn(to, "-incoming", "defer", "-S")
-	guest.beginMigration(paused, anyDowntimeMS, false)
+	guest.beginMigration(paused.expectGuest(), anyDowntimeMS, false)
 	guest.awaitStatus("completed")
 	paused.awaitStatus("completed")
 	to.UpgradeCold(t)

@@ -102,21 +102,16 @@ func (m *migrant) execute(command string, arguments object) object {
 	}
 }
 
-func (m *migrant) awaitMigration(what string, holds func(state object) bool) (state object) {
+func (m *migrant) awaitStatus(status string) (state object) {
 	m.t.Helper()
 	for start := time.Now(); ; time.Sleep(20 * time.Millisecond) {
-		if state = m.execute("query-migrate", object{}); holds(state) {
+		if state = m.execute("query-migrate", object{}); state["status"] == status {
 			return state
 		}
 		if state["status"] == "failed" || time.Since(start) > time.Minute {
-			m.t.Fatalf("the migration did not get to %s: %v", what, state)
+			m.t.Fatalf("the migration did not get to %s: %v", status, state)
 		}
 	}
-}
-
-func (m *migrant) awaitStatus(status string) object {
-	m.t.Helper()
-	return m.awaitMigration(status, func(state object) bool { return state["status"] == status })
 }
 
 // succeeds waits for the status of the guest's last command.
@@ -126,16 +121,13 @@ func (m *migrant) succeeds(timeout time.Duration) bool {
 	return strings.TrimSpace(status) == "0"
 }
 
-func (m *migrant) try(timeout time.Duration, command string) bool {
-	_ = m.agent.SetDeadline(time.Now().Add(timeout))
-	_, err := fmt.Fprintln(m.agent, command)
-	return err == nil && m.succeeds(timeout)
-}
-
+// run fails the test unless the guest answers that the command has succeeded.
 func (m *migrant) run(command string) {
 	m.t.Helper()
+	const timeout = 30 * time.Second
 	const explain = "(sleep 20; cat /sys/block/vda/inflight /proc/interrupts; echo w >/proc/sysrq-trigger; dmesg | tail -n 60) & w=$!; "
-	if !m.try(30*time.Second, explain+command+"; status=$?; kill $w; [ $status = 0 ]") {
+	_ = m.agent.SetDeadline(time.Now().Add(timeout)) // If it fails, so does the write.
+	if _, err := fmt.Fprintln(m.agent, explain+command+"; status=$?; kill $w; [ $status = 0 ]"); err != nil || !m.succeeds(timeout) {
 		m.t.Fatalf("the guest failed at: %s", command)
 	}
 }

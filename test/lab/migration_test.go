@@ -6,8 +6,11 @@ import (
 	"bytes"
 	"crypto/rand"
 	"crypto/sha256"
+	"errors"
 	"flag"
 	"fmt"
+	"io"
+	"net"
 	"os/exec"
 	"testing"
 	"time"
@@ -22,11 +25,10 @@ var migrationTrips = flag.Int("migration-trips", 1, "how often TestMigration mov
 // fio has the disk's first 16 MiB. Each migration has the guest read one later MiB into its page cache while the last
 // pass over its memory is still to come. Only the dirty log can bring those pages along.
 const (
-	fioMiB       = 16
-	startFio     = "(" + fioVerified + " --filename=/dev/vda --rw=randwrite --bsrange=4k-64k --size=16m --verify_backlog=64 --invalidate=0 --eta=never --time_based --runtime=1h; touch /tmp/ended) & true"
-	awaitFio     = `n() { awk '{print $5}' /sys/block/vda/stat; }; goal=$(($(n) + 150)); until [ $(n) -ge $goal ] || [ -e /tmp/ended ]; do usleep 50000; done; [ ! -e /tmp/ended ]`
-	readMiB      = "dd if=/dev/vda bs=1M count=1 skip=%d 2>/dev/null"
-	brokenAnswer = 15 * time.Second
+	fioMiB   = 16
+	startFio = "(" + fioVerified + " --filename=/dev/vda --rw=randwrite --bsrange=4k-64k --size=16m --verify_backlog=64 --invalidate=0 --eta=never --time_based --runtime=1h; touch /tmp/ended) & true"
+	awaitFio = `n() { awk '{print $5}' /sys/block/vda/stat; }; goal=$(($(n) + 150)); until [ $(n) -ge $goal ] || [ -e /tmp/ended ]; do usleep 50000; done; [ ! -e /tmp/ended ]`
+	readMiB  = "dd if=/dev/vda bs=1M count=1 skip=%d 2>/dev/null"
 )
 
 func TestMigration(t *testing.T) {
@@ -45,14 +47,16 @@ func TestMigration(t *testing.T) {
 			}
 		}
 	})
-	outside := openDisk(t, rig.StartDaemon(t, rig.Options{}).CreateVirtio(t, 0, rig.Volume(target.VolumeIDs[0], target.Address)))
+	outside := rig.OpenDisk(t, rig.StartDaemon(t, rig.Options{}).CreateVirtio(t, 0, rig.Volume(target.VolumeIDs[0], target.Address)))
 	samples := make([]byte, (moves+1)<<20)
 	_, _ = rand.Read(samples) // It never fails.
 	must(t, outside.WriteAt(t.Context(), samples, fioMiB<<20))
 	cues := mailbox{t, outside, int64(fioMiB+moves+1) << 20}
 	read := func(move int) string { return fmt.Sprintf(readMiB, fioMiB+move) }
-	check := func(move int) string {
-		return fmt.Sprintf("%s | sha256sum | grep -q %x", read(move), sha256.Sum256(samples[move<<20:][:1<<20]))
+	// compare succeeds if the guest gets a whole MiB, whose hash is (=) or is not (!=) the sample's.
+	compare := func(move int, operator string) string {
+		return fmt.Sprintf(`%s >/tmp/sample && [ $(stat -c %%s /tmp/sample) = 1048576 ] && sum=$(sha256sum </tmp/sample) && [ "${sum%%%% *}" %s %x ]`,
+			read(move), operator, sha256.Sum256(samples[move<<20:][:1<<20]))
 	}
 	image := rig.Folder(t)
 	rig.Output(t, exec.Command("bin/initrd-fio", image))
@@ -83,24 +87,13 @@ func TestMigration(t *testing.T) {
 				daemons[move%2].Crash(t)
 			}
 		})
-		guest.run(check(move))
+		guest.run(compare(move, "="))
 		guest.run(awaitFio)
 	}
 
 	guest = guest.migrate(incoming(devices[1].GetPath()), cues.arm(guest, moves, read(moves)))
-	if guest.try(brokenAnswer, check(moves)) {
-		t.Error("the guest has the right data after a migration without the dirty log, so this test proves nothing")
-	}
-}
-
-func openDisk(t *testing.T, device *npidv1.Device) *host.Disk {
-	t.Helper()
-	controller, err := host.Open(rig.Context(t), device.GetPath(), host.Options{})
-	must(t, err)
-	t.Cleanup(controller.Abandon)
-	disk, err := controller.OpenDisk(rig.Context(t), 0)
-	must(t, err)
-	return disk
+	t.Log("without the dirty log the guest must now find wrong data, or this test proves nothing")
+	guest.run(compare(moves, "!="))
 }
 
 // mailbox is a block of the guest's disk. It stands in for the serial port, which can fall silent during a migration.
@@ -127,37 +120,65 @@ func (b mailbox) arm(guest *migrant, number int, command string) (cue func()) {
 	}
 }
 
-func (m *migrant) beginMigration(to *migrant, downtimeMS int, pause bool) {
-	uri := object{"uri": "unix:" + to.path("incoming")}
-	to.execute("migrate-incoming", uri)
+// expectGuest returns the socket at which the QEMU now waits for a migration.
+func (m *migrant) expectGuest() string {
+	m.execute("migrate-incoming", object{"uri": "unix:" + m.path("incoming")})
+	return m.path("incoming")
+}
+
+func (m *migrant) beginMigration(socket string, downtimeMS int, pause bool) {
 	m.execute("migrate-set-capabilities", object{"capabilities": []object{{"capability": "pause-before-switchover", "state": pause}}})
 	m.execute("migrate-set-parameters", object{"downtime-limit": downtimeMS, "max-bandwidth": 1 << 30})
-	m.execute("migrate", uri)
+	m.execute("migrate", object{"uri": "unix:" + socket})
 }
 
 const anyDowntimeMS = 100_000
 
 // cancelAtSwitchover gives up when the guest and its disk have stopped already.
 func (m *migrant) cancelAtSwitchover(to *migrant) {
-	m.beginMigration(to, anyDowntimeMS, true)
+	m.beginMigration(to.expectGuest(), anyDowntimeMS, true)
 	m.awaitStatus("pre-switchover")
 	m.execute("migrate_cancel", object{})
 	m.awaitStatus("cancelled")
 }
 
-// migrate calls meanwhile when all of the guest's memory has been sent once, and the guest still runs.
+// migrate moves the guest. If meanwhile is not nil, it is called when all of the guest's memory has been sent once,
+// and the guest still runs.
 func (m *migrant) migrate(to *migrant, meanwhile func()) *migrant {
-	m.beginMigration(to, 0, false)
-	m.awaitMigration("a second pass", func(state object) bool {
-		ram, _ := state["ram"].(object)
-		passes, _ := ram["dirty-sync-count"].(float64)
-		return passes >= 2
-	})
-	m.execute("migrate-set-parameters", object{"max-bandwidth": 1 << 20}) // which leaves the CPU to the guest
-	meanwhile()
-	m.execute("migrate-set-parameters", object{"downtime-limit": anyDowntimeMS, "max-bandwidth": 1 << 30})
+	if meanwhile == nil {
+		m.beginMigration(to.expectGuest(), anyDowntimeMS, false)
+	} else {
+		release := m.stallInSecondPass(to)
+		meanwhile()
+		if status := m.execute("query-migrate", object{})["status"]; status != "active" {
+			m.t.Fatalf("the migration did not wait for the test, and is %v", status)
+		}
+		m.execute("migrate-set-parameters", object{"downtime-limit": anyDowntimeMS})
+		release()
+	}
 	m.t.Logf("the guest was paused for %v ms", m.awaitStatus("completed")["downtime"])
 	to.awaitStatus("completed")
 	m.stop()
 	return to
+}
+
+// stallInSecondPass carries a migration's stream itself, since QEMU switches over as soon as it finds no dirty page,
+// even with a downtime limit of 0. The guest must be busy, so that the second pass is more than a socket holds.
+func (m *migrant) stallInSecondPass(to *migrant) (release func()) {
+	listener := listenUnix(m.t, m.path("outgoing"))
+	destination, err := net.Dial("unix", to.expectGuest())
+	must(m.t, err)
+	m.beginMigration(m.path("outgoing"), 0, false)
+	source, err := listener.Accept()
+	must(m.t, err)
+	m.t.Cleanup(func() { _, _ = source.Close(), destination.Close() })
+	deadline := time.Now().Add(bootTimeout)
+	must(m.t, errors.Join(source.SetDeadline(deadline), destination.SetDeadline(deadline)))
+	for passes := 0.0; passes < 2; {
+		_, err := io.CopyN(destination, source, 256<<10)
+		must(m.t, err)
+		ram, _ := m.execute("query-migrate", object{})["ram"].(object)
+		passes, _ = ram["dirty-sync-count"].(float64)
+	}
+	return func() { go func() { _, _ = io.Copy(destination, source) }() } // If it fails, so does the migration.
 }
