@@ -54,7 +54,7 @@ type subject struct {
 	layout  layout
 	pauses  bool                                         // It is never idle, so it is stopped between its runs.
 	busy    func(context.Context) (time.Duration, error) // by its own account
-	profile func(time.Duration) error
+	profile func(context.Context) error                  // saves a profile of one run, or is nil
 }
 
 // contender is one of the things that a row compares.
@@ -228,7 +228,7 @@ func (b *bench) runTrial(ctx context.Context, t trial) (sample, error) {
 		}
 		calls, polls := t.syscalls.read()
 		used, err = t.observe(func(*sample) error {
-			return t.profiled(ctx, b.duration, func() error {
+			return beside(ctx, t.profile, func() error {
 				return beside(ctx, t.meanwhile, func() error { return d.run(ctx, b.duration) })
 			})
 		})

@@ -62,7 +62,7 @@ func (b *bench) startDaemon(ctx context.Context, program string, plan deployment
 	d.layout.sectorShift, d.layout.compress = plan.exports[0].sectorShift, plan.compress
 	profiled := b.profiles != "" && program == b.program
 	if profiled {
-		d.profile = func(length time.Duration) error { return d.saveProfile(b.profiles, length) }
+		d.profile = func(context.Context) error { return d.saveProfile(b.profiles, b.duration) }
 	}
 	d.process, err = startProcess(slices.Concat(plan.otherCPUs, plan.pollerCPUs), d.folder,
 		program, "serve", "--config", config, "--state-dir", filepath.Join(d.folder, "state"), "--run-dir", d.folder,

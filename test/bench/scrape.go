@@ -22,19 +22,23 @@ func (d *daemon) metricsClient() *http.Client {
 	}}}
 }
 
-// scrape asks for gzip as Prometheus does, and spares the load's CPU the unpacking. npid compresses nothing on a Unix socket.
 func scrape(client *http.Client, query string) (bytes int64, err error) {
+	return download(io.Discard, client, "/metrics", query)
+}
+
+// download asks for gzip as Prometheus does, and spares the load's CPU the unpacking. npid compresses nothing on a Unix socket.
+func download(to io.Writer, client *http.Client, path, query string) (bytes int64, err error) {
 	response, err := client.Do(&http.Request{
-		URL: &url.URL{Scheme: "http", Host: "npid", Path: "/metrics", RawQuery: query}, Header: http.Header{"Accept-Encoding": {"gzip"}},
+		URL: &url.URL{Scheme: "http", Host: "npid", Path: path, RawQuery: query}, Header: http.Header{"Accept-Encoding": {"gzip"}},
 	})
 	if err != nil {
 		return 0, err
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
-		return 0, fmt.Errorf("scrape: %s", response.Status)
+		return 0, fmt.Errorf("%s: %s", path, response.Status)
 	}
-	return io.Copy(io.Discard, response.Body)
+	return io.Copy(to, response.Body)
 }
 
 // scrapeManyVolumes measures the size and the CPU time of one scrape.
