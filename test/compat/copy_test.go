@@ -6,7 +6,6 @@ import (
 	"errors"
 	"testing"
 
-	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/nvme"
 	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 	"github.com/npid-project/npid/test/internal/rig"
@@ -18,11 +17,7 @@ func TestRollbackFailsACopyInFlightAndKeepsTheDisk(t *testing.T) {
 	s := newSite(t, first, rig.Options{Release: first, Supervised: true, Config: shortFence}, 4096)
 	id, device := s.target.VolumeIDs[0], s.daemon.CreateDevice(t, rig.Function(0))
 	s.daemon.Attach(t, device, rig.Volume(id, s.target.Address))
-	controller, err := host.Open(rig.Context(t), device.GetPath(), host.Options{})
-	must(t, err)
-	t.Cleanup(controller.Abandon)
-	disk, err := controller.OpenDisk(rig.Context(t), 0)
-	must(t, err)
+	disk := rig.OpenDisk(t, device.GetPath())
 	must(t, disk.WriteAt(rig.Context(t), []byte("kept"), 0))
 	copyBlocks := func(blocks uint16) error {
 		_, err := disk.Do(rig.Context(t), disk.Command(nvme.OpCopy, 1024, 1), nvme.Marshal(&nvme.CopyRange{NLB: blocks - 1}))
@@ -31,7 +26,7 @@ func TestRollbackFailsACopyInFlightAndKeepsTheDisk(t *testing.T) {
 
 	s.daemon.Upgrade(t)
 	must(t, copyBlocks(1))
-	_, err = s.daemon.Control.SetLimits(rig.Context(t), &npidv1.SetLimitsRequest{VolumeId: id, Limits: &npidv1.Limits{WriteIops: new(uint64(1))}})
+	_, err := s.daemon.Control.SetLimits(rig.Context(t), &npidv1.SetLimitsRequest{VolumeId: id, Limits: &npidv1.Limits{WriteIops: new(uint64(1))}})
 	must(t, err)
 	copied := make(chan error, 1)
 	go func() { copied <- copyBlocks(1024) }()

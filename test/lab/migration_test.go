@@ -47,7 +47,7 @@ func TestMigration(t *testing.T) {
 			}
 		}
 	})
-	outside := rig.OpenDisk(t, rig.StartDaemon(t, rig.Options{}).CreateVirtio(t, 0, rig.Volume(target.VolumeIDs[0], target.Address)))
+	outside := rig.OpenDisk(t, rig.StartDaemon(t, rig.Options{}).CreateVirtio(t, 0, rig.Volume(target.VolumeIDs[0], target.Address)).GetPath())
 	samples := make([]byte, (moves+1)<<20)
 	_, _ = rand.Read(samples) // It never fails.
 	must(t, outside.WriteAt(t.Context(), samples, fioMiB<<20))

@@ -54,15 +54,7 @@ func measurePause(b *testing.B, devices int, writes bool, replace func(*rig.Daem
 	defer running.Wait()
 	defer cancel()
 	for i := range probes {
-		controller, err := host.Open(ctx, s.addDrive(b, npidv1.Transport_TRANSPORT_VFIO_USER, 0), host.Options{})
-		if err != nil {
-			b.Fatal(err)
-		}
-		b.Cleanup(controller.Abandon)
-		disk, err := controller.OpenDisk(ctx, 0)
-		if err != nil {
-			b.Fatal(err)
-		}
+		disk := rig.OpenDisk(b, s.addDrive(b, npidv1.Transport_TRANSPORT_VFIO_USER, 0))
 		running.Go(func() {
 			if err := probes[i].run(ctx, disk, writes); err != nil {
 				b.Error(err)

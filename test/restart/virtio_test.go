@@ -60,7 +60,7 @@ func (s *site) openVirtio(t *testing.T, daemon *rig.Daemon, address string) *hos
 	t.Helper()
 	return rig.OpenDisk(t, daemon.CreateVirtio(t, 0, &npidv1.VolumeSpec{
 		Id: s.target.VolumeIDs[0], Connection: &npidv1.Connection{Subnqn: target.DefaultNQN, Paths: []string{address}},
-	}))
+	}).GetPath())
 }
 
 func TestAReplayedVirtioWriteWaitsWhileItsOldCopyMayLand(t *testing.T) {

@@ -42,7 +42,7 @@ func StartCard(t testing.TB, address, subNQN, volumeID string) *Card {
 func (c *Card) Open(t testing.TB) {
 	t.Helper()
 	c.Attach(t, c.device, c.spec)
-	c.disk = OpenDisk(t, c.device)
+	c.disk = OpenDisk(t, c.device.GetPath())
 }
 
 // BlockOf is 4 KiB of one byte.

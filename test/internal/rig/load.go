@@ -6,13 +6,12 @@ import (
 
 	"github.com/npid-project/npid/internal/host"
 	"github.com/npid-project/npid/internal/host/workload"
-	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
-// OpenDisk attaches a host to a device until the test ends, and returns its first disk.
-func OpenDisk(t testing.TB, device *npidv1.Device) *host.Disk {
+// OpenDisk attaches a host to the drive at path until the test ends, and returns its first disk.
+func OpenDisk(t testing.TB, path string) *host.Disk {
 	t.Helper()
-	controller, err := host.Open(Context(t), device.GetPath(), host.Options{})
+	controller, err := host.Open(Context(t), path, host.Options{})
 	must(t, err)
 	t.Cleanup(controller.Abandon)
 	disk, err := controller.OpenDisk(Context(t), 0)
