@@ -7,7 +7,6 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"hash/crc32"
-	"net"
 	"strconv"
 	"strings"
 	"testing"
@@ -112,12 +111,7 @@ func TestCommandsOnTheCard(t *testing.T) {
 	})
 
 	t.Run("over NVMe/TCP", func(t *testing.T) {
-		_, port, err := net.SplitHostPort(exported.GetDevice().GetSpec().GetTcp().GetListeners()[0])
-		must(t, err)
-		// QEMU's user network takes 10.0.2.2 to this machine's loopback.
-		host.run(t, `modprobe -a virtio_net nvme-tcp
-			ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0
-			nvme connect -t tcp -a 10.0.2.2 -s %s -n %s -q %s --hostid %s --hdr-digest --data-digest`, port, nqn, hostNQN, remote.id)
+		host.connect(t, exported.GetDevice().GetSpec().GetTcp(), remote.id)
 		defer host.run(t, "nvme disconnect -n %s", nqn)
 		disk := host.disk(t, remote.id)
 		written := end{host.guest, disk}.write(t, 512, 1001)

@@ -3,11 +3,13 @@
 package lab
 
 import (
+	"net"
 	"regexp"
 	"strings"
 	"testing"
 
 	"github.com/npid-project/npid/internal/control/qmp"
+	npidv1 "github.com/npid-project/npid/proto/npid/v1"
 )
 
 // linuxHost is a guest whose stock nvme driver uses npid's drives.
@@ -48,6 +50,20 @@ func (h linuxHost) checkKernelLog(t *testing.T) {
 			t.Errorf("the host's kernel logged: %s", line)
 		}
 	}
+}
+
+// connect reaches an NVMe/TCP device through QEMU's user network, which takes 10.0.2.2 to this machine's loopback.
+// Linux fails a keep-alive of its own that falls due during a disconnect, and logs an error. So none falls due
+// within a test, and one is sent by hand.
+func (h linuxHost) connect(t *testing.T, device *npidv1.TcpSpec, hostID string) {
+	t.Helper()
+	_, port, err := net.SplitHostPort(device.GetListeners()[0])
+	must(t, err)
+	h.run(t, `modprobe -a virtio_net nvme-tcp
+		ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0
+		nvme connect -t tcp -a 10.0.2.2 -s %s -n %s -q %s --hostid %s --hdr-digest --data-digest --keep-alive-tmo=3600
+		nvme admin-passthru /dev/$(grep -lx tcp /sys/class/nvme/*/transport | cut -d/ -f5) --opcode=0x18`,
+		port, device.GetSubnqn(), hostNQN, hostID)
 }
 
 // disk waits for the namespace with a volume's id, and returns its block device.

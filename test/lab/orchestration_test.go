@@ -4,7 +4,6 @@ package lab
 
 import (
 	"fmt"
-	"net"
 	"path/filepath"
 	"testing"
 
@@ -55,13 +54,7 @@ func TestOrchestration(t *testing.T) {
 		must(t, err)
 		volume := target.addVolume(t, 512, 16)
 		daemon.AttachOverSMA(t, created.GetDevice(), volume.id, address)
-		_, port, err := net.SplitHostPort(created.GetDevice().GetSpec().GetTcp().GetListeners()[0])
-		must(t, err)
-
-		// QEMU's user network takes 10.0.2.2 to this machine's loopback.
-		host.run(t, `modprobe -a virtio_net nvme-tcp
-			ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0
-			nvme connect -t tcp -a 10.0.2.2 -s %s -n %s -q %s --hostid %s --hdr-digest --data-digest`, port, nqn, hostNQN, volume.id)
+		host.connect(t, created.GetDevice().GetSpec().GetTcp(), volume.id)
 		host.run(t, "%s --filename=%s --rw=randwrite --bsrange=512-512k --size=12m", fioVerified, host.disk(t, volume.id))
 		host.run(t, "nvme disconnect -n %s", nqn)
 	})
